@@ -1,0 +1,1 @@
+"""Tilewright: the Triton tile language, compiled to GPUs and CPUs."""

@@ -1,0 +1,227 @@
+"""Values, blocks, kernels, and the base class from which every op gets its generic behaviour.
+
+The IR is structured SSA: an op may hold blocks, a block ends by yielding values, and there are no jumps.
+Values keep no use lists. A pass walks forwards and substitutes operands as it meets them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+from tilewright.errors import InternalError, Span
+from tilewright.ir.types import DType, Element, Pointer, Shape, Type
+
+
+class Effect(enum.IntFlag):
+    PURE = 0
+    READ = 1
+    WRITE = 2
+    ORDER = 4  # no memory access may move across it, and it is never removed
+
+
+class Value:
+    """An op's result or a block's argument. `op` is None for the latter."""
+
+    __slots__ = ("name", "op", "type")
+
+    def __init__(self, type: Type, op: Op | None = None, name: str = "") -> None:
+        self.type, self.op, self.name = type, op, name
+
+    __match_args__ = ("op",)
+
+    def __repr__(self) -> str:
+        return f"<{self.name or type(self.op).__name__}: {self.type}>"
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def element(self) -> Element:
+        return self.type.element
+
+    @property
+    def dtype(self) -> DType:
+        """The element type of a value that holds numbers."""
+        element = self.type.element
+        if isinstance(element, Pointer):
+            raise InternalError(f"expected numbers, found {self.type}")
+        return element
+
+    @property
+    def pointee(self) -> DType:
+        element = self.type.element
+        if not isinstance(element, Pointer):
+            raise InternalError(f"expected pointers, found {self.type}")
+        return element.pointee
+
+
+class Block:
+    __slots__ = ("args", "ops", "yields")
+
+    def __init__(self, args: Sequence[Value] = (), ops: Sequence[Op] = (), yields: Sequence[Value] = ()) -> None:
+        self.args, self.ops, self.yields = list(args), list(ops), list(yields)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in here, at any depth, in program order; an op comes before those inside it."""
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+    def clone(self, mapping: dict[Value, Value]) -> Block:
+        """A deep copy that reads outside values through `mapping`, and adds its own values to it."""
+        args = [Value(arg.type, None, arg.name) for arg in self.args]
+        mapping.update(zip(self.args, args, strict=True))
+        ops = [op.clone(mapping) for op in self.ops]
+        return Block(args, ops, [mapping.get(value, value) for value in self.yields])
+
+
+OpT = TypeVar("OpT", bound="Op")
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class Op:
+    """An operation. Subclasses declare fields: those that hold values are operands, the rest blocks and attributes."""
+
+    results: tuple[Value, ...] = dataclasses.field(default=(), kw_only=True)
+    span: Span | None = dataclasses.field(default=None, kw_only=True)
+
+    mnemonic: ClassVar[str]
+    own_effects: ClassVar[Effect]
+    operand_fields: ClassVar[tuple[str, ...]]
+    block_fields: ClassVar[tuple[str, ...]]
+    attribute_fields: ClassVar[tuple[str, ...]]
+
+    def __repr__(self) -> str:
+        return f"<{self.mnemonic} at {self.span}>"
+
+    def result_types(self) -> Sequence[Type]:
+        """Checks the operands, and gives the types of the results."""
+        return ()
+
+    def require(self, condition: object, problem: str) -> None:
+        """Front ends check users' programs before they build ops, so a failure here is our own fault."""
+        if not condition:
+            raise InternalError(
+                f"ill-formed {self.mnemonic}({', '.join(map(repr, self.operands))}): {problem}", self.span
+            )
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def effects(self) -> Effect:
+        """What this op does besides giving results, leaving out the ops inside it."""
+        return self.own_effects
+
+    @property
+    def operands(self) -> list[Value]:
+        found: list[Value] = []
+        for name in self.operand_fields:
+            held = getattr(self, name)
+            if type(held) is Value:
+                found.append(held)
+            elif held:
+                found += [value for value in held if value is not None]
+        return found
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return [getattr(self, name) for name in self.block_fields] if self.block_fields else ()
+
+    @property
+    def attributes(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self.attribute_fields])
+
+    def map_operands(self, replace: Callable[[Value], Value]) -> None:
+        for name in self.operand_fields:
+            held = getattr(self, name)
+            if type(held) is Value:
+                setattr(self, name, replace(held))
+            elif held:
+                setattr(self, name, tuple([None if value is None else replace(value) for value in held]))
+
+    def substitute(self, mapping: dict[Value, Value]) -> None:
+        if mapping:
+            self.map_operands(lambda value: mapping.get(value, value))
+
+    def clone(self: OpT, mapping: dict[Value, Value]) -> OpT:
+        """A deep copy that reads its operands through `mapping`, and adds its results to it."""
+        copy = object.__new__(type(self))
+        for name in (*self.operand_fields, *self.attribute_fields, "span"):
+            setattr(copy, name, getattr(self, name))
+        copy.substitute(mapping)
+        for name in self.block_fields:
+            setattr(copy, name, getattr(self, name).clone(mapping))
+        copy.results = tuple([Value(result.type, copy, result.name) for result in self.results])
+        mapping.update(zip(self.results, copy.results, strict=True))
+        return copy
+
+
+OPS: dict[str, type[Op]] = {}  # by mnemonic
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
+def op(mnemonic: str = "", effects: Effect = Effect.PURE) -> Callable[[type[OpT]], type[OpT]]:
+    """Declares an op, or with no mnemonic a family of ops."""
+
+    def declare(cls: type[OpT]) -> type[OpT]:
+        cls = dataclasses.dataclass(slots=True, eq=False, repr=False)(cls)
+        hints = {field.name: str(field.type) for field in dataclasses.fields(cls)[2:]}
+        cls.mnemonic, cls.own_effects = mnemonic, effects
+        cls.operand_fields = tuple(name for name, hint in hints.items() if "Value" in hint)
+        cls.block_fields = tuple(name for name, hint in hints.items() if hint == "Block")
+        cls.attribute_fields = tuple(name for name in hints if name not in cls.operand_fields + cls.block_fields)
+        if mnemonic:
+            OPS[mnemonic] = cls
+        return cls
+
+    return declare
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Facts:
+    """What the launcher guarantees about one argument."""
+
+    divisor: int = 1  # a power of two that divides the integer, or the address in bytes
+    non_negative: bool = False
+    disjoint: bool = False  # no byte reached through this pointer is reached through another while either is written
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Remark:
+    """A decision that the compiler took at a source line, or something faster that it declined, with the reason."""
+
+    span: Span | None
+    topic: str
+    text: str
+    declined: bool = False
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Kernel:
+    """One specialisation of a kernel, with calls inlined. The body takes the run-time arguments, all scalars."""
+
+    name: str
+    body: Block
+    facts: list[Facts]
+    span: Span | None = None
+    remarks: list[Remark] = dataclasses.field(default_factory=list)
+
+    @property
+    def params(self) -> list[Value]:
+        return self.body.args
+
+    def walk(self) -> Iterator[Op]:
+        return self.body.walk()
+
+    def clone(self) -> Kernel:
+        return Kernel(self.name, self.body.clone({}), list(self.facts), self.span, list(self.remarks))
+
+    def remark(self, op: Op | None, topic: str, text: str, declined: bool = False) -> None:
+        self.remarks.append(Remark(op.span if op else self.span, topic, text, declined))

@@ -1,0 +1,1 @@
+"""Rewrites of the tile IR that suit every target."""

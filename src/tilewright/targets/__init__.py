@@ -1,0 +1,1 @@
+"""Facts, instructions and the driver of each kind of device."""

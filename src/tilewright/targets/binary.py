@@ -1,0 +1,81 @@
+"""What a back end is given besides the kernel, and what it hands to the runtime.
+
+Every back end offers `compile(kernel, target, options) -> Binary`, where `kernel` has been through
+`passes.optimize` and may be changed in place, and `target` is a name such as "sm_90". All of this pickles.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tilewright.ir import Remark
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The launch options that affect the generated code. Warps and stages are hints."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    maxnreg: int | None = None
+    debug: bool = False
+    enable_fp_fusion: bool = True
+    launch_pdl: bool = False
+    launch_cooperative_grid: bool = False
+    extern_libs: tuple[tuple[str, str], ...] = ()  # (name, path of a bitcode file)
+    shared_limit: int | None = None  # bytes per block, if the device has fewer than the target's usual
+    keep_stages: bool = False  # put the IR after each stage into `Binary.asm`
+    assemble: bool = True  # False leaves `Binary.image` empty, for simulators
+
+
+@dataclasses.dataclass(frozen=True)
+class HostNumber:
+    """A number that the launcher works out: a sum of terms, each a coefficient times some integer parameters."""
+
+    terms: tuple[tuple[int, tuple[int, ...]], ...]  # (coefficient, positions in `Kernel.params`)
+
+    def evaluate(self, args: Sequence[int]) -> int:
+        return sum(coefficient * math.prod(args[at] for at in factors) for coefficient, factors in self.terms)
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMap:
+    """The arguments of cuTensorMapEncodeTiled, innermost axis first.
+
+    The data type is the unsigned integer of `element_bytes`, element strides are 1, there is no interleave,
+    L2 promotion is 128 bytes and the fill is zero. The launcher clamps each extent to 1 .. 2**31 - 1.
+    """
+
+    element_bytes: int
+    address: HostNumber  # pointer parameters count as their addresses
+    extents: tuple[HostNumber, ...]
+    strides: tuple[HostNumber, ...]  # in bytes, from the second axis on
+    box: tuple[int, ...]
+    swizzle_bytes: int  # 0, 32, 64 or 128
+
+
+@dataclasses.dataclass
+class Binary:
+    """A compiled kernel.
+
+    A GPU kernel takes `Kernel.params` in order (i1 as one byte, the rest at their own size), then each tensor map by
+    value (128 bytes, aligned to 64), then, if it is persistent, the three extents of the user's grid as i32.
+    A persistent kernel is launched with min(programs, multiprocessors * resident_blocks) blocks along x;
+    any other with the user's grid.
+    """
+
+    target: str
+    name: str  # the entry point's symbol
+    image: bytes  # a cubin, code object or object file; empty if the driver is to assemble `asm["ptx"]`
+    asm: dict[str, str]  # "ttir", "llir", "ptx" and the like
+    threads: int = 1
+    shared_bytes: int = 0  # dynamic shared memory
+    registers: int | None = None
+    spill_bytes: int | None = None
+    tensor_maps: tuple[TensorMap, ...] = ()
+    resident_blocks: int = 0  # per multiprocessor; 0 unless the kernel is persistent
+    remarks: tuple[Remark, ...] = ()
+    extra: dict[str, object] = dataclasses.field(default_factory=dict)  # whatever else the target's own loader needs
