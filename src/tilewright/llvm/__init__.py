@@ -1,0 +1,1 @@
+"""Writes LLVM IR as text, and holds all contact with llvmlite."""
