@@ -1,0 +1,61 @@
+"""Compiles for the machine that we run on, and links object code into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.errors import InternalError
+from tilewright.llvm import codegen
+
+_linking = threading.Lock()
+_library_numbers = itertools.count()
+
+
+def triple() -> str:
+    return str(codegen.binding().get_process_triple())
+
+
+def machine(triple: str, cpu: str = "", features: str = "") -> Any:
+    """A target machine whose objects hold no addresses, so that they can be cached and loaded anywhere."""
+    return codegen.target_machine(triple, cpu, features, reloc="pic", codemodel="small")
+
+
+def compile_object(text: str) -> bytes:
+    """Object code that runs on any CPU of this machine's architecture."""
+    target = machine(triple())
+    module = codegen.parse(text, target)
+    module.triple = target.triple
+    return bytes(target.emit_object(module))
+
+
+class Library:
+    """Linked code. It is unmapped when this object goes."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._tracker[symbol])
+
+
+@functools.cache
+def _linker() -> Any:
+    return codegen.binding().create_lljit_compiler()
+
+
+def link(image: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None) -> Library:
+    """Undefined symbols come from `imports`, and failing that from the libraries that this process has loaded."""
+    builder = codegen.binding().JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name, address in (imports or {}).items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    with _linking:
+        try:
+            return Library(builder.link(_linker(), f"library{next(_library_numbers)}"))
+        except RuntimeError as error:
+            raise InternalError(f"cannot link the generated code: {error}") from None
