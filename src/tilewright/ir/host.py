@@ -1,0 +1,18 @@
+"""The one op that only the interpreter can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright.ir.core import Effect, Op, Value, op
+
+
+@op("host_call", Effect.ORDER)
+class HostCall(Op):
+    """Calls Python with a NumPy copy of each value: this is how `print` and `breakpoint()` work in a kernel.
+
+    A scalar arrives as a NumPy scalar, and a pointer as its address.
+    """
+
+    values: tuple[Value, ...]
+    function: Callable[..., object]
