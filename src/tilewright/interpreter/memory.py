@@ -1,0 +1,147 @@
+"""The host's memory as kernels see it, with every access checked against the array that its pointer came from."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tilewright import ir
+from tilewright.analysis.effects import origins
+from tilewright.interpreter.arithmetic import Array, bits_of, numpy_type
+
+_FIRST_ADDRESS, _ADDRESS_LIMIT = 4096, 1 << 57
+
+
+class Region(Protocol):
+    """The storage behind one pointer argument."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def writable(self) -> bool: ...
+
+
+class Extent(NamedTuple):
+    """Bytes that a pointer may reach. `base` is the argument's own address, from which its elements are counted."""
+
+    name: str
+    base: int
+    start: int
+    stop: int
+    writable: bool
+
+
+class Violation(NamedTuple):
+    """The first of `total` addresses that may not be accessed, by its position among those given."""
+
+    position: int
+    total: int
+    problem: str
+
+
+@functools.cache
+def _address_space(size: int) -> Array:
+    """All of memory as one array of unsigned integers of `size` bytes. Only the elements indexed are touched."""
+    length = (_ADDRESS_LIMIT - _FIRST_ADDRESS) // size
+    interface = {"version": 3, "typestr": np.dtype(f"u{size}").str, "data": (_FIRST_ADDRESS, False), "shape": (length,)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def _mapped_extents() -> list[Extent]:
+    """What the process can touch without dying, as far as the system tells."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        extents = []
+        for line in maps:
+            bounds, permissions = line.split()[:2]
+            start, stop = (int(bound, 16) for bound in bounds.split(b"-"))
+            if b"r" in permissions and stop <= _ADDRESS_LIMIT:
+                extents.append(Extent("", 0, start, stop, b"w" in permissions))
+        return extents
+    return [Extent("", 0, _FIRST_ADDRESS, _ADDRESS_LIMIT, True)]
+
+
+class Memory:
+    def __init__(self, kernel: ir.Kernel, args: Sequence[float], regions: Sequence[Region]) -> None:
+        self.version = 0  # goes up whenever memory may have changed
+        self._origins = origins(kernel)
+        self._extents: dict[int, Extent] = {}
+        for position, (param, arg) in enumerate(zip(kernel.params, args, strict=True)):
+            holders = [r for r in regions if param.element.is_pointer and r.address <= arg <= r.address + r.size]
+            if holders:
+                own = max(holders, key=lambda r: (r.name == param.name, arg < r.address + r.size, r.size))
+                name = param.name or own.name
+                self._extents[position] = Extent(name, int(arg), own.address, own.address + own.size, own.writable)
+
+    @functools.cached_property
+    def _anywhere(self) -> list[Extent]:
+        return _mapped_extents()
+
+    def _reach(self, op: ir.Access) -> list[Extent]:
+        origin = self._origins.get(op.pointer)
+        if origin is None or not origin <= self._extents.keys():
+            return self._anywhere
+        return [self._extents[position] for position in sorted(origin)]
+
+    def describe(self, op: ir.Access, address: int) -> str:
+        """An address as an element of the argument that it is in, or is closest to."""
+        size, reach = op.pointer.pointee.size, self._reach(op)
+        if not reach[0].name:
+            reach = [extent for extent in self._extents.values() if extent.start <= address < extent.stop]
+        if not reach:
+            return f"address {address % (1 << 64):#x}"
+        nearest = min(reach, key=lambda extent: max(extent.start - address, address - extent.stop + 1, 0))
+        element = f"{nearest.name}[{(address - nearest.base) // size}]"
+        if nearest.start <= address <= nearest.stop - size:
+            return element
+        first, last = -((nearest.base - nearest.start) // size), (nearest.stop - nearest.base) // size - 1
+        return f"{element}, where " + (f"only {first} to {last} exist" if first <= last else "no elements exist")
+
+    def violation(self, op: ir.Access, addresses: Array) -> Violation | None:
+        """What is wrong, if anything, with `op` touching these addresses, of which there is at least one."""
+        size, writes = op.pointer.pointee.size, bool(op.effects & ir.Effect.WRITE)
+        reach, lowest, highest = self._reach(op), int(addresses.min()), int(addresses.max())
+        misaligned = addresses & size - 1 != 0
+        if misaligned.any():
+            return Violation(int(misaligned.argmax()), int(misaligned.sum()), "misaligned")
+        if any(e.start <= lowest and highest + size <= e.stop and (e.writable or not writes) for e in reach):
+            return None
+        outside, read_only = np.ones(len(addresses), bool), np.full(len(addresses), writes)
+        for extent in reach:
+            if extent.start <= highest and lowest < extent.stop:
+                within = (addresses >= extent.start) & (addresses <= extent.stop - size)
+                outside &= ~within
+                read_only &= ~(within & extent.writable)
+        for wrong, problem in ((outside, "out-of-bounds"), (read_only, "read-only")):
+            if wrong.any():
+                return Violation(int(wrong.argmax()), int(wrong.sum()), problem)
+        return None
+
+    def read(self, addresses: Array, dtype: ir.DType) -> Array:
+        bits = _address_space(dtype.size)[(addresses - _FIRST_ADDRESS) // dtype.size]
+        return bits != 0 if dtype is ir.i1 else bits.view(numpy_type(dtype))
+
+    def write(self, addresses: Array, values: Array) -> None:
+        self.version += 1
+        _address_space(values.itemsize)[(addresses - _FIRST_ADDRESS) // values.itemsize] = bits_of(values)
+
+    def update(self, addresses: Array, dtype: ir.DType, new_values: Callable[[Array, Array], Array]) -> Array:
+        """Replaces each element by `new_values(old, positions)` and gives the old ones. Equal addresses take turns."""
+        order = np.argsort(addresses, kind="stable")
+        ordered = addresses[order]
+        turns = np.arange(len(order)) - np.searchsorted(ordered, ordered)
+        old = np.empty(len(order), numpy_type(dtype))
+        for positions in np.split(order[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns))[:-1]):
+            old[positions] = before = self.read(addresses[positions], dtype)
+            after = new_values(before, positions)
+            if (bits_of(after) != bits_of(before)).any():
+                self.write(addresses[positions], after)
+        return old

@@ -1,0 +1,213 @@
+"""Reads back the text that `printer` writes. An op's syntax follows from its fields, so new ops need nothing here."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from tilewright.errors import CompilationError, InternalError, Span
+from tilewright.ir.core import OPS, Block, Facts, Kernel, Op, Value
+from tilewright.ir.types import DType, Element, Pointer, Type
+from tilewright.ir.verifier import verify
+
+T = TypeVar("T")
+
+_TOKEN = re.compile(
+    r"""\s*(?: (?P<comment>//.*)
+             | (?P<string>"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")
+             | (?P<number>-?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|nan)\b)
+             | (?P<value>%[\w.]+)
+             | (?P<word>\w+)
+             | (?P<mark>\S) )""",
+    re.VERBOSE | re.ASCII,
+)
+_WORDS = {"True": True, "False": False, "None": None}
+
+
+class _Token(NamedTuple):
+    kind: str
+    text: str
+    span: Span
+
+
+def parse(text: str, file: str = "<ir>") -> Kernel:
+    """The verified kernel. Each op's span is its line of `text`."""
+    parser = _Parser(text, file)
+    try:
+        kernel = parser.kernel()
+        verify(kernel)
+    except InternalError as error:
+        raise CompilationError(error.message, error.span or parser.next.span) from None
+    return kernel
+
+
+class _Parser:
+    def __init__(self, text: str, file: str) -> None:
+        self.tokens: list[_Token] = []
+        for number, line in enumerate(text.split("\n"), 1):
+            count = len(self.tokens)
+            for found in _TOKEN.finditer(line):
+                if (kind := str(found.lastgroup)) != "comment":
+                    self.tokens.append(_Token(kind, found[kind], Span(file, number, *found.span(kind), text=line)))
+            if len(self.tokens) > count:
+                self.tokens.append(_Token("newline", "\n", Span(file, number, len(line), len(line), text=line)))
+        end = self.tokens[-1].span if self.tokens else Span(file, 1)
+        self.tokens += [_Token("end", "", end)] * 2
+        self.position = 0
+        self.values: dict[str, Value] = {}
+
+    @property
+    def next(self) -> _Token:
+        return self.tokens[self.position]
+
+    def error(self, expected: str) -> CompilationError:
+        found = {"newline": "the end of the line", "end": "the end of the text"}.get(
+            self.next.kind, repr(self.next.text)
+        )
+        return CompilationError(f"expected {expected}, found {found}", self.next.span)
+
+    def accept(self, text: str) -> bool:
+        found = self.next.text == text
+        self.position += found
+        return found
+
+    def expect(self, *texts: str) -> None:
+        for text in texts:
+            if not self.accept(text):
+                raise self.error(repr(text))
+
+    def take(self, kind: str) -> _Token:
+        if self.next.kind != kind:
+            raise self.error(f"a {kind}")
+        self.position += 1
+        return self.tokens[self.position - 1]
+
+    def commas(self, read: Callable[[], T]) -> list[T]:
+        items = [read()]
+        while self.accept(","):
+            items.append(read())
+        return items
+
+    def enclosed(self, opening: str, read: Callable[[], T], closing: str) -> list[T]:
+        self.expect(opening)
+        items = [] if self.next.text == closing else self.commas(read)
+        self.expect(closing)
+        return items
+
+    # ---- Types, values and attributes
+
+    def type(self) -> Type:
+        is_pointer = self.accept("*")
+        if self.next.text not in DType.__members__:
+            raise self.error("a type")
+        dtype = DType[self.take("word").text]
+        element: Element = Pointer(dtype) if is_pointer else dtype
+        return Type(element, tuple(self.enclosed("[", self.extent, "]")) if self.next.text == "[" else ())
+
+    def extent(self) -> int:
+        if not self.next.text.isdecimal() or int(self.next.text) == 0:
+            raise self.error("a positive extent")
+        return int(self.take("number").text)
+
+    def define(self, token: _Token, value: Value) -> Value:
+        stem = token.text[1:].partition(".")[0]
+        value.name = "" if stem.isdecimal() else stem
+        self.values[token.text] = value
+        return value
+
+    def declaration(self) -> Value:
+        name = self.take("value")
+        self.expect(":")
+        return self.define(name, Value(self.type()))
+
+    def use(self) -> Value:
+        if self.next.text not in self.values:
+            raise self.error("a value that has been defined")
+        return self.values[self.take("value").text]
+
+    def item(self, wants_tile_type: bool = False) -> Any:
+        token = self.next
+        if token.kind == "value":
+            return self.use()
+        if token.text.startswith('"'):
+            return json.loads(self.take("string").text)
+        if token.kind == "number":
+            return (int if token.text.lstrip("-").isdecimal() else float)(self.take("number").text)
+        if token.text == "(":
+            return tuple(self.enclosed("(", self.item, ")"))
+        if token.text in _WORDS:
+            return _WORDS[self.take("word").text]
+        return self.type() if wants_tile_type else self.type().element
+
+    def fields(self, cls: Any, skipped: int) -> dict[str, Any]:
+        """The fields of a dataclass, by position or as `name=item`."""
+        hints = {field.name: field.type for field in dataclasses.fields(cls)[skipped:]}
+        found: dict[str, Any] = {}
+        while self.next.text not in (":", "\n", "}"):
+            if found:
+                self.expect(",")
+            is_named = self.tokens[self.position + 1].text == "="
+            name = self.next.text if is_named else next(iter(list(hints)[len(found) :]), "")
+            if name not in hints or name in found:
+                raise self.error(f"one of the fields {', '.join(hints)}")
+            self.position += 2 * is_named
+            found[name] = self.item(wants_tile_type=hints[name] == "Type")
+        return found
+
+    # ---- Ops, blocks and kernels
+
+    def op(self) -> Op:
+        first = self.next.span
+        names = self.commas(lambda: self.take("value")) if self.next.kind == "value" else []
+        if names:
+            self.expect("=")
+        if self.next.text not in OPS:
+            raise self.error("an op")
+        cls = OPS[self.take("word").text]
+        fields = self.fields(cls, skipped=2)
+        stated = self.commas(self.type) if self.accept(":") else None
+        span = first._replace(end_column=self.take("newline").span.column)
+        for name in cls.block_fields:
+            self.expect(name)
+            fields[name] = self.block(self.enclosed("(", self.declaration, ")"))
+        try:
+            op = cls(**fields, span=span)
+            types = list(op.result_types())
+        except (TypeError, AttributeError, IndexError) as error:
+            raise CompilationError(f"{cls.mnemonic} has missing or ill-typed fields: {error}", span) from None
+        if len(names) != len(types) or stated not in (None, types):
+            raise CompilationError(f"this {cls.mnemonic} gives ({', '.join(map(str, types))})", span)
+        op.results = tuple(self.define(name, Value(type, op)) for name, type in zip(names, types, strict=True))
+        return op
+
+    def block(self, args: list[Value]) -> Block:
+        block = Block(args)
+        self.expect("{", "\n")
+        while self.next.text not in ("yield", "}"):
+            block.ops.append(self.op())
+        if self.accept("yield"):
+            block.yields = self.commas(self.use)
+            self.expect("\n")
+        self.expect("}", "\n")
+        return block
+
+    def parameter(self) -> tuple[Value, Facts]:
+        value = self.declaration()
+        if not self.accept("{"):
+            return value, Facts()
+        facts = Facts(**self.fields(Facts, skipped=0))
+        self.expect("}")
+        return value, facts
+
+    def kernel(self) -> Kernel:
+        span = self.next.span
+        self.expect("kernel")
+        name = json.loads(self.take("string").text)
+        params = self.enclosed("(", self.parameter, ")")
+        body = self.block([value for value, _ in params])
+        if self.next.kind != "end":
+            raise self.error("the end of the text")
+        return Kernel(name, body, [facts for _, facts in params], span)
