@@ -1,0 +1,87 @@
+"""Turns a routine into a function that kernels can call, with its arguments checked, converted and broadcast."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import CompilationError
+from tilewright.language import dtypes
+from tilewright.language.builtin import Builtin, builtin
+from tilewright.language.context import Context
+from tilewright.language.conversion import broadcast_all, constant, convert, promote, to_tensor
+from tilewright.language.tensor import tensor
+
+# A parameter has a type of its own, or a kind: all FLOAT arguments of a call get one type, and so do INTEGER ones.
+FLOAT, INTEGER = "float", "integer"
+Kind = str | dtypes.dtype
+HALVES = dtypes.float16, dtypes.bfloat16
+
+
+def is_floating(x: Any) -> bool:
+    return x.dtype.is_floating() if isinstance(x, tensor) else isinstance(x, float)
+
+
+def is_integer(x: Any) -> bool:
+    return x.dtype.is_int() if isinstance(x, tensor) else isinstance(x, int)
+
+
+def check(name: str, parameter: str, kind: Kind, x: Any) -> None:
+    wants_float = kind == FLOAT if isinstance(kind, str) else kind.is_floating()
+    if (is_floating(x) or isinstance(x, int)) if wants_float else is_integer(x):
+        return
+    given = x.dtype if isinstance(x, tensor) else type(x).__name__
+    message = f"{name}() takes {'floats' if wants_float else 'integers'} for `{parameter}`, not {given}"
+    raise CompilationError(message, hint="convert it with .to(tl.float32)" if is_integer(x) else "")
+
+
+def common_float(arguments: Sequence[Any]) -> dtypes.dtype:
+    """The type of the result: that of the tiles if they agree, or else the narrowest that holds them all."""
+    types = {x.dtype for x in arguments if isinstance(x, tensor)}
+    if dtypes.float64 in types:
+        return dtypes.float64
+    return types.pop() if len(types) == 1 and types <= set(HALVES) else dtypes.float32
+
+
+def common_integer(build: Context, arguments: Sequence[Any]) -> dtypes.dtype:
+    common = to_tensor(build, functools.reduce(lambda a, b: promote(build, a, b)[0], arguments)).dtype
+    return common if common.primitive_bitwidth >= 32 else dtypes.int32
+
+
+def apply(build: Context, name: str, routine: Callable[..., tensor], kinds: dict[str, Kind], *arguments: Any) -> tensor:
+    """Half-precision arguments are widened to f32 for the routine, and its result is rounded back."""
+    typed = list(zip(kinds.values(), arguments, strict=True))
+    for parameter, (kind, x) in zip(kinds, typed, strict=True):
+        check(name, parameter, kind, x)
+    outer = common_float([x for kind, x in typed if kind == FLOAT])
+    working = {FLOAT: dtypes.float32 if outer in HALVES else outer}
+    if integers := [x for kind, x in typed if kind == INTEGER]:
+        working[INTEGER] = common_integer(build, integers)
+    tiles = []
+    for kind, x in typed:
+        dtype = working[kind] if isinstance(kind, str) else kind
+        tiles.append(convert(x, dtype) if isinstance(x, tensor) else constant(build, x, dtype))
+    result = routine(*broadcast_all(*tiles))
+    return convert(result, outer) if outer in HALVES and result.dtype.is_floating() else result
+
+
+def declare(module: str, name: str, about: str, parameters: Sequence[str], body: Callable[..., tensor]) -> Builtin:
+    """A builtin that takes `parameters` by position or by name, and passes them to `body` after the context."""
+    signature = inspect.Signature(
+        [inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in ("build", *parameters)]
+    )
+
+    def call(*args: Any, **kwargs: Any) -> tensor:
+        return body(*signature.bind(*args, **kwargs).args)
+
+    call.__name__, call.__qualname__, call.__module__, call.__doc__ = name, name, module, about
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    return builtin(call)
+
+
+def export(module: str, name: str, routine: Callable[..., tensor], about: str, /, **kinds: Kind) -> Builtin:
+    """The keywords name the parameters and give their kinds; with none, there is one float `x`."""
+    kinds = kinds or {"x": FLOAT}
+    return declare(module, name, about, list(kinds), lambda build, *args: apply(build, name, routine, kinds, *args))
