@@ -1,0 +1,1 @@
+"""The part of the simulator that any SIMT instruction set can use: lanes, memory, ordering and scheduling."""

@@ -1,0 +1,1 @@
+"""NVIDIA's PTX instruction set. Section names in comments are those of the PTX ISA manual."""
