@@ -1,0 +1,41 @@
+"""What a builtin is given besides its arguments: where to put ops, and what the kernel is being compiled for."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from tilewright import ir
+
+
+class Target(NamedTuple):
+    """A device as `tl.target_info` shows it."""
+
+    backend: str  # "cuda", "hip" or "cpu"
+    arch: int | str
+    warp_size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Everything but the source and the arguments that decides a kernel's IR."""
+
+    target: Any = Target("cpu", "", 32)  # anything hashable with the fields of `Target`
+    debug: bool = False  # keep assertions
+    dot_precision: str = "tf32"  # for a float32 `dot` that does not say
+    forced_dot_precision: str | None = None  # overrides that, and `allow_tf32` too
+    num_warps: int = 4
+    interpreter: bool = False  # `print` and `breakpoint` are Python's own
+    sanitize_overflow: bool = False  # with `debug`, assert that narrow integer arithmetic does not wrap
+
+
+class Context(ir.Builder):
+    """The builder of one kernel. Every tensor points at its context, so there is no global one."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls whatever a kernel may call. Front ends extend this to functions that have source to be inlined."""
+        return function(*args, _semantic=self, **kwargs)

@@ -1,0 +1,190 @@
+"""The typing rules: how numbers become tensors, how two operands find a common type and shape, and conversions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright import ir
+from tilewright.errors import CompilationError
+from tilewright.language import dtypes, narrow_floats
+from tilewright.language.constants import Specialized, unwrap
+from tilewright.language.context import Context
+from tilewright.language.dtypes import EMULATED_FLOATS, bfloat16, dtype, float16, float32, float64, int1
+from tilewright.language.limits import check_shape
+from tilewright.language.tensor import describe, tensor
+
+_INTEGER_LITERALS = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64)
+_FLOAT32_NORMAL = 2.0**-126, (2 - 2.0**-23) * 2.0**127
+
+
+def literal_type(number: Any) -> dtype:
+    """The type that a Python number has on its own."""
+    if isinstance(number, bool):
+        return int1
+    if isinstance(number, Specialized):
+        return number.dtype
+    if isinstance(number, int):
+        for candidate in _INTEGER_LITERALS:
+            if candidate.ir.lowest <= number <= candidate.ir.highest:
+                return candidate
+        raise CompilationError(f"the integer {number} does not fit in 64 bits")
+    if isinstance(number, float):
+        fits = number == 0 or not math.isfinite(number) or _FLOAT32_NORMAL[0] <= abs(number) <= _FLOAT32_NORMAL[1]
+        return float32 if fits else float64
+    raise CompilationError(f"expected a tile or a number, not {describe(number)}")
+
+
+def constant(build: Context, number: float, type: dtype, shape: ir.Shape = ()) -> tensor:
+    """`number` in every element, converted to `type` as a cast would convert it."""
+    if type.rank < 0 or (type.rank == 2 and type.primitive_bitwidth == 8 and number != 0):
+        return broadcast(convert(to_tensor(build, number), type), shape)
+    if type is int1:
+        number = number != 0
+    elif type.rank == 1 and isinstance(number, float):
+        number = 0 if math.isnan(number) else min(max(number, type.ir.lowest), type.ir.highest)
+    return tensor(build, build.const(number, type.ir, tuple(shape)), type)
+
+
+def to_tensor(build: Context, value: Any) -> tensor:
+    if type(value) is tensor:
+        return value
+    value = unwrap(value)
+    return value if isinstance(value, tensor) else constant(build, value, literal_type(value))
+
+
+def fit(build: Context, value: Any, type: dtype, shape: ir.Shape) -> tensor:
+    """`value` converted to `type` and stretched to `shape`. A number goes straight to `type`, rounding once."""
+    if isinstance(value, int | float):
+        literal_type(value)
+        return constant(build, value, type, shape)
+    return broadcast(convert(to_tensor(build, value), type), shape)
+
+
+# ---- Shapes
+
+
+def common_shape(a: ir.Shape, b: ir.Shape) -> ir.Shape:
+    if a == b or not b:
+        return a
+    if not a:
+        return b
+    rank = max(len(a), len(b))
+    pairs = list(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True))
+    for m, n in pairs:
+        if m != n and m != 1 and n != 1:
+            raise CompilationError(f"shapes {list(a)} and {list(b)} do not broadcast together: {m} and {n} differ")
+    return check_shape(tuple(map(max, pairs)))
+
+
+def reshaped(x: tensor, shape: ir.Shape) -> tensor:
+    shape = tuple(shape)
+    return x if x.handle.type.shape == shape else x.derive(ir.Reshape(x.handle, shape))
+
+
+def broadcast(x: tensor, shape: ir.Shape) -> tensor:
+    own, shape = x.handle.type.shape, tuple(shape)
+    if own == shape:
+        return x
+    if own:
+        padded = (1,) * (len(shape) - len(own)) + own
+        if not ir.types.stretches_to(padded, shape):
+            raise CompilationError(f"cannot broadcast a tile of shape {list(own)} to shape {list(shape)}")
+        x = reshaped(x, padded)
+    return x if x.handle.type.shape == shape else x.derive(ir.Broadcast(x.handle, shape))
+
+
+def shape_of(*values: Any) -> ir.Shape:
+    """The shape that these broadcast to. Anything but a tensor counts as a scalar."""
+    shape: ir.Shape = ()
+    for value in values:
+        if isinstance(value, tensor):
+            shape = common_shape(shape, value.handle.type.shape)
+    return shape
+
+
+def broadcast_all(*tiles: tensor) -> list[tensor]:
+    shape = shape_of(*tiles)
+    return [broadcast(tile, shape) for tile in tiles]
+
+
+# ---- Element types
+
+
+def common_integer_type(a: dtype, b: dtype) -> dtype:
+    """The wider one; of equally wide ones, the unsigned."""
+    return max(a, b, key=lambda type: (type.primitive_bitwidth, not type.ir.is_signed))
+
+
+def common_type(a: dtype, b: dtype, dividing: bool = False) -> dtype:
+    if a.rank < 0 or b.rank < 0:
+        if a != b:
+            raise CompilationError(f"{a} and {b} have no common type")
+        return a
+    if a.rank < 2 and b.rank < 2:
+        if dividing and a.ir.is_signed != b.ir.is_signed:
+            raise CompilationError(
+                f"cannot divide {a} by {b}, because they have different signedness", hint="convert one with `.to(...)`"
+            )
+        return a if a is b else common_integer_type(a, b)
+    if a is float64 or b is float64:
+        return float64
+    if dividing or a is float32 or b is float32:
+        return float32
+    if a is b:
+        return a
+    if a is float16 or b is float16 or (a.is_fp8() and b.is_fp8()):
+        return float16
+    if a is bfloat16 or b is bfloat16:
+        return float32
+    raise CompilationError(f"{a} and {b} have no common type", hint="convert one with `.to(...)`")
+
+
+def promote(build: Context, a: Any, b: Any, dividing: bool = False) -> tuple[tensor, tensor]:
+    """Both operands with one type and shape. A number takes the other's type, unless it is of a higher kind."""
+    a_is_tile, b_is_tile = type(a) is tensor, type(b) is tensor
+    if a_is_tile and b_is_tile and a.dtype is b.dtype and not dividing and a.handle.type == b.handle.type:
+        return a, b
+    a_type, b_type = a.dtype if a_is_tile else literal_type(a), b.dtype if b_is_tile else literal_type(b)
+    if a_is_tile and not b_is_tile and b_type.rank <= a_type.rank:
+        b_type = a_type
+    elif b_is_tile and not a_is_tile and a_type.rank <= b_type.rank:
+        a_type = b_type
+    common, shape = common_type(a_type, b_type, dividing), shape_of(a, b)
+    for operand in (a, b):
+        if isinstance(operand, int) and common.rank == 1 and not common.ir.lowest <= operand <= common.ir.highest:
+            raise CompilationError(
+                f"the number {operand} is out of range for {common}", hint="convert the other operand with `.to(...)`"
+            )
+    return fit(build, a, common, shape), fit(build, b, common, shape)
+
+
+def reinterpret(x: tensor, to: dtype) -> tensor:
+    if x.dtype.primitive_bitwidth != to.primitive_bitwidth:
+        raise CompilationError(
+            f"cannot bitcast {x.dtype} ({x.dtype.primitive_bitwidth} bits) to {to} ({to.primitive_bitwidth} bits)"
+        )
+    return tensor(x.context, x.handle if x.handle.element == to.ir else x.context(ir.Bitcast(x.handle, to.ir)), to)
+
+
+def convert(x: tensor, to: dtype, rounding: str = "rtne") -> tensor:
+    build, source = x.context, x.dtype
+    if source is to:
+        return x
+    if source.rank < 0 or to.rank < 0:
+        if source.rank == 2 or to.rank == 2:
+            raise CompilationError(f"cannot convert {source} to {to}")
+        if source.rank < 0 and to.rank < 0:
+            return reinterpret(x, to)
+        return reinterpret(convert(x, dtypes.int64), to) if to.rank < 0 else convert(reinterpret(x, dtypes.int64), to)
+    if source.ir is ir.u8 and source in EMULATED_FLOATS:
+        return convert(tensor(build, narrow_floats.decode(build, x.handle, source)), to, rounding)
+    if to.ir is ir.u8 and to in EMULATED_FLOATS:
+        return tensor(build, narrow_floats.encode(build, convert(x, float32, rounding).handle, to, rounding), to)
+    if source.rank < 2 and to.rank < 2 and (known := x.known) is not None:
+        return constant(build, known, to)
+    return tensor(build, build(ir.Cast(x.handle, to.ir, rounding)), to)
+
+
+def as_condition(build: Context, value: Any) -> tensor:
+    return convert(to_tensor(build, value), int1)

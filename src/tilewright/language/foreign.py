@@ -1,0 +1,69 @@
+"""Code from outside the language: inline PTX, and functions in bitcode libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright import ir
+from tilewright.errors import CompilationError
+from tilewright.language.arguments import as_dtype, as_flag, as_int, as_sequence
+from tilewright.language.builtin import builtin
+from tilewright.language.constants import Tuple
+from tilewright.language.context import Context
+from tilewright.language.conversion import broadcast_all, promote, shape_of, to_tensor
+from tilewright.language.tensor import describe, tensor
+
+
+def _registers(element: ir.Element, pack: int) -> int:
+    """Elements narrower than 32 bits share registers."""
+    return -(-pack * element.bits // 32) if element.bits in (8, 16) else pack
+
+
+@builtin
+def inline_asm_elementwise(
+    build: Context, asm: Any, constraints: Any, args: Any, dtype: Any, is_pure: Any, pack: Any
+) -> Any:
+    """Runs PTX on `pack` elements of `args` at a time. `dtype` is the result's type, or a tuple for several results."""
+    if not isinstance(asm, str) or not isinstance(constraints, str):
+        raise CompilationError(f"the assembly and its constraints must be strings, not {describe((asm, constraints))}")
+    tiles = broadcast_all(*[to_tensor(build, arg) for arg in as_sequence(args)])
+    types, pack = [as_dtype(one) for one in as_sequence(dtype)], as_int(pack, "`pack`")
+    if pack < 1:
+        raise CompilationError(f"`pack` must be positive, not {pack}")
+    listed = [one.strip() for one in constraints.split(",") if one.strip() and not one.strip().startswith("~")]
+    given = sum(one.startswith("=") for one in listed), sum(not one.startswith("=") for one in listed)
+    needed = sum(_registers(one.ir, pack) for one in types), sum(_registers(x.dtype.ir, pack) for x in tiles)
+    if given != needed:
+        raise CompilationError(
+            f"the constraints name {given[0]} outputs and {given[1]} inputs, "
+            f"but with pack={pack} there are {needed[0]} and {needed[1]} registers"
+        )
+    held = tuple(ir.u64 if one.is_ptr() else one.ir for one in types)
+    pure = as_flag(is_pure, "`is_pure`")
+    op = build.emit(ir.InlineAsm(tuple(x.handle for x in tiles), asm, constraints, held, shape_of(*tiles), pack, pure))
+    results = [tensor(build, value).to(one, bitcast=True) for value, one in zip(op.results, types, strict=True)]
+    return Tuple(results) if isinstance(dtype, tuple) else results[0]
+
+
+@builtin
+def extern_elementwise(
+    build: Context, lib_name: str, lib_path: str, args: Any, arg_type_symbol_dict: Mapping[Any, Any], is_pure: Any
+) -> tensor:
+    """Calls a function of `extern_libs` on each element. The table maps argument types to (symbol, result type)."""
+    tiles = [to_tensor(build, arg) for arg in as_sequence(args)]
+    if tuple(x.dtype for x in tiles) not in arg_type_symbol_dict:
+        for _ in range(2):
+            for at in range(len(tiles)):
+                tiles[0], tiles[at] = promote(build, tiles[0], tiles[at])
+    tiles = broadcast_all(*tiles)
+    types = tuple(x.dtype for x in tiles)
+    if types not in arg_type_symbol_dict:
+        raise CompilationError(
+            f"the external function does not take {describe(types)}",
+            hint=f"it takes {', '.join(map(describe, arg_type_symbol_dict))}",
+        )
+    symbol, result = arg_type_symbol_dict[types]
+    type = ir.Type(as_dtype(result).ir, shape_of(*tiles))
+    call = ir.ExternCall(tuple(x.handle for x in tiles), symbol, type, as_flag(is_pure, "`is_pure`"))
+    return tensor(build, build(call), result)

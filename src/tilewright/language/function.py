@@ -1,0 +1,220 @@
+"""Functions that kernels can call: those compiled from their source, and those that Python runs at compile time."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tilewright.errors import CompilationError, Span
+from tilewright.language import dtypes
+from tilewright.language.builtin import find_context
+from tilewright.language.constants import unwrap
+from tilewright.language.dependencies import Dependencies, Traceable
+from tilewright.language.source import Source, parse, read_source
+
+_PYTHON_TYPES = {"int": "i32", "float": "fp32"}
+
+
+def annotation_text(annotation: Any) -> str:
+    """An annotation, or the string that stands for one, as a signature would spell it."""
+    if annotation is inspect.Parameter.empty:
+        return ""
+    if isinstance(annotation, dtypes.dtype):
+        return annotation.short_name
+    text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", None) or str(annotation)
+    text = text.strip("'\" ")
+    if re.search(r"\bconstexpr\b", text):
+        return "constexpr"
+    if pointer := re.fullmatch(r"(const )?(.+)\*|(?:\w+\.)*pointer_type\((.+)\)", text):
+        return f"*{'k' if pointer[1] else ''}{annotation_text(pointer[2] or pointer[3])}"
+    text = re.sub(r"^(\w+\.)+", "", text)
+    known = dtypes.find_type(_PYTHON_TYPES.get(text, text))
+    return known.short_name if known else text
+
+
+@dataclasses.dataclass
+class KernelParam:
+    num: int
+    name: str
+    annotation: str
+    default: Any
+    do_not_specialize: bool = False
+    do_not_specialize_on_alignment: bool = False
+
+    @property
+    def is_constexpr(self) -> bool:
+        return self.annotation == "constexpr"
+
+    @property
+    def is_const(self) -> bool:
+        return self.annotation == "const" or self.annotation.startswith("*k")
+
+    @property
+    def has_default(self) -> bool:
+        return self.default is not inspect.Parameter.empty
+
+    @property
+    def annotation_type(self) -> str:
+        """The annotation if it names a type, and otherwise nothing."""
+        return self.annotation if dtypes.find_type(self.annotation) else ""
+
+
+class TileFunction(Traceable):
+    """A function in the tile language. It is compiled from `src`, never from its bytecode."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        do_not_specialize: Iterable[int | str] | None = (),
+        do_not_specialize_on_alignment: Iterable[int | str] | None = (),
+    ) -> None:
+        inner = inspect.unwrap(fn) if callable(fn) else fn
+        if not inspect.isfunction(inner) or inner.__name__ == "<lambda>":
+            raise CompilationError(f"only a function made by `def` can be compiled, not {fn!r}")
+        self.fn: Any = fn
+        self.__name__, self.__qualname__, self.__doc__ = fn.__name__, fn.__qualname__, fn.__doc__
+        self.__module__, self.__globals__ = fn.__module__, inner.__globals__
+        self.cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+        self.file = inner.__code__.co_filename
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self._dependencies: Dependencies | None = None
+        if not self.in_library:
+            self.source = read_source(inner)  # now, because the user may edit the file while the program runs
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.__module__}:{self.__qualname__})"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        build = kwargs.pop("_semantic", None) or find_context(args) or find_context(kwargs.values())
+        if build is None:
+            raise CompilationError(
+                f"{self.__name__}() is a tile function, which only other tile functions can call",
+                hint=f"to launch it, give a grid: {self.__name__}[(1,)](...)",
+            )
+        return build.call(self, *args, **kwargs)
+
+    @property
+    def in_library(self) -> bool:
+        """Is it part of the language? Errors inside it are then reported at the user's call."""
+        return self.__globals__.get("__name__", "").startswith("tilewright.language.")
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return read_source(inspect.unwrap(self.fn))
+
+    @property
+    def src(self) -> str:
+        return self.source.text
+
+    @src.setter
+    def src(self, text: str) -> None:
+        self.source = self.source.replaced(text)
+
+    def _unsafe_update_src(self, text: str) -> None:
+        self.src = text
+
+    @property
+    def span(self) -> Span:
+        return self.source.span(self.definition)
+
+    @property
+    def definition(self) -> ast.FunctionDef:
+        return parse(self.source)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.fn)
+
+    @functools.cached_property
+    def arg_names(self) -> list[str]:
+        return list(self.signature.parameters)
+
+    @functools.cached_property
+    def params(self) -> list[KernelParam]:
+        return [
+            KernelParam(
+                num,
+                name,
+                annotation_text(parameter.annotation),
+                parameter.default,
+                num in self.do_not_specialize or name in self.do_not_specialize,
+                num in self.do_not_specialize_on_alignment or name in self.do_not_specialize_on_alignment,
+            )
+            for num, (name, parameter) in enumerate(self.signature.parameters.items())
+        ]
+
+    @property
+    def constexprs(self) -> list[int]:
+        return [param.num for param in self.params if param.is_constexpr]
+
+    @property
+    def cache_key(self) -> str:
+        """Changes with the source, with that of every function it can reach, and with the globals that they read."""
+        if self._dependencies is None or self._dependencies.changed():
+            self._dependencies = Dependencies(self)
+        return self._dependencies.key
+
+    def trace(self, found: Dependencies) -> None:
+        if self.in_library:
+            found.note(self.__globals__["__name__"], self.__qualname__)
+            return
+        found.bindings.append((vars(self), "source", self.source))
+        found.note(self.source.text)
+        for parameter in self.signature.parameters.values():
+            if parameter.default is not parameter.empty:
+                found.add(parameter.default)
+        found.add_reads(self.source.outside_reads(), self.__globals__ or {}, self.cells)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cells": {}, "_dependencies": None}
+
+
+class ConstexprFunction(Traceable):
+    """A plain Python function that kernels may call on compile-time values. It works outside kernels too."""
+
+    __name__: str
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fn)
+        self.fn = fn
+
+    def __repr__(self) -> str:
+        return f"ConstexprFunction({self.__module__}:{self.__name__})"
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else ConstexprFunction(self.fn.__get__(instance))
+
+    def __call__(self, *args: Any, _semantic: object = None, **kwargs: Any) -> Any:
+        return self.fn(*map(_bare, args), **{name: _bare(arg) for name, arg in kwargs.items()})
+
+    @property
+    def src(self) -> str:
+        return read_source(inspect.unwrap(self.fn)).text
+
+    @property
+    def cache_key(self) -> str:
+        return Dependencies(self).key
+
+    def trace(self, found: Dependencies) -> None:
+        found.add(self.fn)
+
+
+def _bare(value: Any) -> Any:
+    return value if type(value) in (int, list) else unwrap(value)
+
+
+def constexpr_function(fn: Callable[..., Any]) -> ConstexprFunction:
+    """Lets kernels call `fn`, which Python runs while the kernel is compiled."""
+    return ConstexprFunction(fn)

@@ -1,0 +1,188 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright import ir
+from tilewright.errors import CompilationError
+from tilewright.language import dtypes
+from tilewright.language.arguments import as_dtype, as_flag, choose
+from tilewright.language.builtin import builtin
+from tilewright.language.context import Context
+from tilewright.language.conversion import broadcast, constant, convert, reinterpret, reshaped, to_tensor
+from tilewright.language.dtypes import bfloat16, float16, float32, float64, int32, uint8, uint32
+from tilewright.language.limits import check_shape
+from tilewright.language.operators import select
+from tilewright.language.shapes import interleave, trans
+from tilewright.language.tensor import describe, tensor
+
+_PRECISIONS = {name: name for name in ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")}
+_TF32_DROPPED_BITS = 13
+_SCALED_FORMATS = {"e2m1": uint8, "e4m3": dtypes.float8e4nv, "e5m2": dtypes.float8e5, "bf16": bfloat16, "fp16": float16}
+
+
+def round_to_tf32(x: tensor) -> tensor:
+    """The nearest float32 whose low 13 bits are zero, with ties to even. Infinities and NaNs stay."""
+    bits, low = reinterpret(x, uint32), (1 << _TF32_DROPPED_BITS) - 1
+    rounded = (bits + ((bits >> _TF32_DROPPED_BITS) & 1) + low // 2) & (0xFFFFFFFF ^ low)
+    return select((bits & 0x7F800000) == 0x7F800000, x, reinterpret(rounded, float32))
+
+
+def _result_shape(a: tensor, b: tensor) -> ir.Shape:
+    sizes = f"dot of {'x'.join(map(str, a.shape)) or 'a scalar'} by {'x'.join(map(str, b.shape)) or 'a scalar'}"
+    if len(a.shape) < 2 or len(a.shape) != len(b.shape):
+        raise CompilationError(f"{sizes}: both tiles need the same number of axes, 2 or more")
+    if a.shape[-1] != b.shape[-2]:
+        hint = "the shapes agree if the second operand is transposed" if a.shape[-1] == b.shape[-1] else ""
+        raise CompilationError(f"{sizes}: the inner sizes differ ({a.shape[-1]} and {b.shape[-2]})", hint=hint)
+    if a.shape[:-2] != b.shape[:-2]:
+        raise CompilationError(f"{sizes}: the batch sizes differ")
+    return check_shape((*a.shape[:-1], b.shape[-1]))
+
+
+def _product(a: tensor, b: tensor, acc: tensor, precision: str = "ieee") -> tensor:
+    flat = [reshaped(x, (math.prod(x.shape[:-2]), *x.shape[-2:])) if len(x.shape) > 3 else x for x in (a, b, acc)]
+    return reshaped(acc.derive(ir.Dot(flat[0].handle, flat[1].handle, flat[2].handle, precision)), acc.shape)
+
+
+def _split_product(a: tensor, b: tensor, acc: tensor, precision: str) -> tensor:
+    """Nearly float32 accuracy from tensor cores: each operand is a sum of narrow terms, and tiny products are left out."""
+    count, each = (3 if precision == "bf16x6" else 2), ("tf32" if precision == "tf32x3" else "ieee")
+
+    def terms(x: tensor) -> list[tensor]:
+        found = []
+        for _ in range(count):
+            found.append(round_to_tf32(x) if precision == "tf32x3" else convert(x, bfloat16))
+            x = x - convert(found[-1], float32)
+        return found
+
+    left, right = terms(a), terms(b)
+    small = constant(a.context, 0, float32, acc.shape)
+    for order in range(count - 1, 0, -1):
+        for i in range(order + 1):
+            small = _product(left[i], right[order - i], small, each)
+    small = select(small == small, small, 0)  # an infinite operand leaves inf - inf in its later terms
+    return _product(left[0], right[0], small, each) + acc
+
+
+def _precision(build: Context, input_precision: Any, allow_tf32: Any) -> str:
+    if input_precision is not None and allow_tf32 is not None:
+        raise CompilationError("dot() takes `input_precision` or `allow_tf32`, not both")
+    settings = build.settings
+    allowed = allow_tf32 is None or as_flag(allow_tf32, "`allow_tf32`")
+    name = input_precision or settings.forced_dot_precision or (settings.dot_precision if allowed else "ieee")
+    return choose(name.lower() if isinstance(name, str) else name, _PRECISIONS, "`input_precision`")
+
+
+def _sum_types(operand: dtypes.dtype) -> tuple[dtypes.dtype, ...]:
+    if operand.is_int():
+        return (int32,)
+    if operand is float64:
+        return (float64,)
+    return (float32, float16) if operand is float16 or operand.is_fp8() else (float32,)
+
+
+@builtin
+def dot(
+    build: Context,
+    input: Any,
+    other: Any,
+    acc: Any = None,
+    input_precision: Any = None,
+    allow_tf32: Any = None,
+    max_num_imprecise_acc: Any = None,
+    out_dtype: Any = None,
+) -> tensor:
+    """`acc + input @ other`, over the last two axes. Sums are int32 for bytes, float64 for float64, else float32."""
+    a, b = to_tensor(build, input), to_tensor(build, other)
+    shape, precision = _result_shape(a, b), _precision(build, input_precision, allow_tf32)
+    if a.dtype is not b.dtype and not (a.dtype.is_fp8() and b.dtype.is_fp8()):
+        raise CompilationError(
+            f"both operands of dot() must have the same type, not {a.dtype} and {b.dtype}",
+            hint="convert one with `.to(...)`",
+        )
+    if not a.dtype.is_floating() and a.dtype.primitive_bitwidth != 8:
+        raise CompilationError(f"dot() takes floats or 8-bit integers, not {a.dtype}")
+    allowed = _sum_types(a.dtype)
+    asked = None if out_dtype is None else as_dtype(out_dtype)
+    if asked is bfloat16 and a.dtype.is_floating():
+        raise CompilationError("dot() cannot add up in bfloat16", hint="convert the result with `.to(tl.bfloat16)`")
+    if acc is None:
+        acc = constant(build, 0, asked if asked and asked in allowed else allowed[0], shape)
+    elif not isinstance(acc, tensor) or acc.shape != shape or acc.dtype not in allowed:
+        raise CompilationError(f"the accumulator must be {dtypes.block_type(allowed[0], shape)}, not {describe(acc)}")
+    elif asked in allowed and asked is not acc.dtype:
+        raise CompilationError(f"the accumulator is {acc.dtype}, but `out_dtype` is {asked}")
+    if a.dtype.is_fp8() and (acc.dtype is float16 or {a.dtype, b.dtype} & set(dtypes.EMULATED_FLOATS)):
+        a, b = convert(a, float16), convert(b, float16)
+    if a.dtype is not float32 or precision == "ieee":
+        return _product(a, b, acc)
+    if precision == "tf32":
+        return _product(a, b, acc, "tf32")
+    return _product(a, b, acc) if build.settings.target.backend == "cpu" else _split_product(a, b, acc, precision)
+
+
+def _unpack_fp4(x: tensor, along_last: bool) -> tensor:
+    """Two E2M1 numbers in each byte, the low half first, as float16."""
+    if not along_last:
+        return trans(_unpack_fp4(trans(x), True))
+    code = convert(interleave(x & 15, x >> 4), dtypes.uint16)
+    # With its exponent and mantissa at the bottom of a float16's, even the subnormal 0.5 is only off by a power of two.
+    return reinterpret(((code & 8) << 12) | ((code & 7) << 9), float16) * 2.0**14
+
+
+def _scaled_operand(
+    x: tensor, scale: Any, format: Any, is_left: bool, k_pack: Any, to: dtypes.dtype, fast_math: bool
+) -> tensor:
+    stored = choose(format, _SCALED_FORMATS, "the format")
+    if x.dtype is not stored and (not x.dtype.is_int() or x.dtype.primitive_bitwidth != stored.primitive_bitwidth):
+        raise CompilationError(f"an operand in the format {format!r} cannot be held in {x.dtype}")
+    if len(x.shape) < 2:
+        raise CompilationError(f"dot_scaled() takes tiles with 2 axes or more, not {describe(x)}")
+    x = reinterpret(x, stored)
+    x = convert(_unpack_fp4(x, is_left == as_flag(k_pack, "`k_pack`")) if format == "e2m1" else x, to)
+    if scale is None:
+        return x
+    scale = to_tensor(x.context, scale)
+    *batch, outer, inner = x.shape if is_left else (*x.shape[:-2], x.shape[-1], x.shape[-2])
+    if scale.shape[:-1] != (*batch, outer) or inner not in (16 * scale.shape[-1], 32 * scale.shape[-1]):
+        raise CompilationError(
+            f"the {'left' if is_left else 'right'} scale must have shape {[*batch, outer, inner // 32]}, "
+            f"one for every 32 elements, not {list(scale.shape)}"
+        )
+    if scale.dtype.primitive_bitwidth != 8:
+        raise CompilationError(f"scales are E8M0 exponents in uint8, or float8e4nv, not {scale.dtype}")
+    factor = scale
+    if scale.dtype.is_int():
+        exponent = convert(reinterpret(scale, uint8), uint32)
+        factor = reinterpret(exponent << 23, float32)
+        factor = factor if fast_math else select(exponent == 255, math.nan, factor)
+    repeated = broadcast(reshaped(convert(factor, to), (*scale.shape, 1)), (*scale.shape, inner // scale.shape[-1]))
+    factor = reshaped(repeated, (*batch, outer, inner))
+    return x * (factor if is_left else trans(factor))
+
+
+@builtin
+def dot_scaled(
+    build: Context,
+    lhs: Any,
+    lhs_scale: Any,
+    lhs_format: Any,
+    rhs: Any,
+    rhs_scale: Any,
+    rhs_format: Any,
+    acc: Any = None,
+    fast_math: Any = False,
+    lhs_k_pack: Any = True,
+    rhs_k_pack: Any = True,
+    out_dtype: Any = float32,
+) -> tensor:
+    """`dot` of microscaled tiles: each run of 32 elements along K shares a scale. Both scales have K last."""
+    if as_dtype(out_dtype) is not float32:
+        raise CompilationError(f"dot_scaled() adds up in float32, not in {out_dtype}")
+    to, fast = float16 if "fp16" in (lhs_format, rhs_format) else bfloat16, as_flag(fast_math, "`fast_math`")
+    a = _scaled_operand(to_tensor(build, lhs), lhs_scale, lhs_format, True, lhs_k_pack, to, fast)
+    b = _scaled_operand(to_tensor(build, rhs), rhs_scale, rhs_format, False, rhs_k_pack, to, fast)
+    return dot(a, b, acc)

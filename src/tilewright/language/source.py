@@ -1,0 +1,128 @@
+"""Finding a function's source, parsing it, and mapping its nodes back to the user's file."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import inspect
+import linecache
+import re
+import tokenize
+import types
+
+from tilewright.errors import CompilationError, Span
+from tilewright.language.limits import deep_recursion
+
+_DEF = re.compile(r"[ \t\f]*(async\s+)?def\s")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """A function's text from `def` on, and where it came from."""
+
+    text: str
+    file: str
+    first_line: int
+    margins: tuple[int, ...] = ()  # how many characters were taken off the front of each line
+
+    def replaced(self, text: str) -> Source:
+        return dataclasses.replace(self, text=text)
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        return re.split(r"\r\n|\r|\n", self.text)
+
+    def span(self, node: ast.expr | ast.stmt | ast.arg, caller: Span | None = None) -> Span:
+        row = node.lineno - 1
+        line = self.lines[row]
+        start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
+        if not line.isascii():  # the parser counts bytes
+            start, end = (
+                len(line.encode()[:start].decode(errors="ignore")),
+                len(line.encode()[:end].decode(errors="ignore")),
+            )
+        margin = self.margins[row] if row < len(self.margins) else 0
+        quoted = self._quoted_lines[row]
+        return Span(self.file, self.first_line + row, start + margin, (end or len(line)) + margin, caller, quoted)
+
+    @functools.cached_property
+    def _quoted_lines(self) -> list[str]:
+        margins = [*self.margins, *[0] * len(self.lines)]
+        return [" " * margin + line for margin, line in zip(margins, self.lines, strict=False)]
+
+    @functools.cached_property
+    def tree(self) -> ast.FunctionDef:
+        try:
+            with deep_recursion():
+                body = ast.parse(self.text).body
+        except SyntaxError as error:
+            column = (error.offset or 1) - 1
+            span = Span(self.file, self.first_line + (error.lineno or 1) - 1, column, column, None, error.text or "")
+            raise CompilationError(f"invalid syntax: {error.msg}", span) from None
+        except (RecursionError, MemoryError):
+            raise CompilationError("an expression is too deep for Python's parser", self.start) from None
+        if not body or not isinstance(body[0], ast.FunctionDef):
+            raise CompilationError("a tile function's source must be one plain `def`", self.start)
+        return body[0]
+
+    @property
+    def start(self) -> Span:
+        return Span(self.file, self.first_line, text=self.lines[0])
+
+    @functools.cached_property
+    def _outside_reads(self) -> list[tuple[str, ...]]:
+        arguments = {node.arg for node in ast.walk(self.tree.args) if isinstance(node, ast.arg)}
+        paths: dict[tuple[str, ...], None] = {}
+        pending: list[ast.AST] = list(self.tree.body)
+        while pending:
+            node, attributes = pending.pop(), []
+            while isinstance(node, ast.Attribute):
+                attributes.append(node.attr)
+                node = node.value
+            if not isinstance(node, ast.Name):
+                pending.extend(ast.iter_child_nodes(node))
+            elif node.id not in arguments:
+                paths[node.id, *reversed(attributes)] = None
+        return list(paths)
+
+    def outside_reads(self) -> list[tuple[str, ...]]:
+        """Every dotted name in the body that may refer to something outside the function."""
+        return self._outside_reads
+
+
+def parse(source: Source) -> ast.FunctionDef:
+    return source.tree
+
+
+def read_source(fn: types.FunctionType) -> Source:
+    code = fn.__code__
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename, fn.__globals__)[code.co_firstlineno - 1 :]
+    try:
+        block = inspect.getblock(lines) if lines else []
+    except (tokenize.TokenError, SyntaxError):
+        block = []
+    named = re.compile(rf"{_DEF.pattern}\s*{re.escape(code.co_name) if code.co_name.isascii() else ''}")
+    skipped = next((row for row, line in enumerate(block) if named.match(line.lstrip("\ufeff"))), None)
+    if skipped is None:
+        raise CompilationError(
+            f"Python has kept no source for {fn.__name__}(), which was defined in {code.co_filename}",
+            hint="kernels are compiled from their text: define them in a file or a notebook cell, "
+            "not with `exec`, `python -c` or standard input",
+        )
+    text, margins = _dedent([line.lstrip("\ufeff").rstrip("\r\n") + "\n" for line in block[skipped:]])
+    return Source(text, code.co_filename, code.co_firstlineno + skipped, margins)
+
+
+def _dedent(lines: list[str]) -> tuple[str, tuple[int, ...]]:
+    """Takes the first line's indentation off every line that has it, but for the insides of strings."""
+    indent = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
+    if not indent:
+        return "".join(lines), ()
+    in_strings: set[int] = set()
+    if any('"""' in line or "'''" in line or line.endswith("\\\n") for line in lines):
+        for token in tokenize.generate_tokens(iter(lines).__next__):
+            in_strings.update(range(token.start[0], token.end[0]))
+    margins = tuple(len(indent) * (row not in in_strings and line.startswith(indent)) for row, line in enumerate(lines))
+    return "".join(line[margin:] for line, margin in zip(lines, margins, strict=True)), margins

@@ -1,0 +1,113 @@
+"""Run-time values as the language sees them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tilewright import ir
+from tilewright.errors import CompilationError
+from tilewright.language import dtypes
+from tilewright.language.constants import Tuple
+from tilewright.language.context import Context
+
+
+class tensor:
+    """A tile of numbers or pointers. A scalar is a tile with no axes.
+
+    `methods` gives this class its operators and methods, once the builtins behind them exist.
+    """
+
+    __slots__ = ("context", "dtype", "handle")
+
+    def __init__(self, context: Context, handle: ir.Value, dtype: dtypes.dtype | None = None) -> None:
+        self.context, self.handle = context, handle
+        self.dtype: Any = dtype or dtypes.from_ir(handle.type.element)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return Tuple(self.handle.type.shape)
+
+    @property
+    def type(self) -> Any:
+        return dtypes.block_type(self.dtype, self.shape) if self.handle.type.shape else self.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.handle.type.shape)
+
+    @property
+    def known(self) -> int | float | None:
+        """The number in a scalar that is certain to hold just that one, such as `n` after `n = 16`."""
+        op = self.handle.op
+        return (
+            op.value
+            if isinstance(op, ir.Const) and not op.type.shape and self.dtype.ir.is_float == (self.dtype.rank == 2)
+            else None
+        )
+
+    def derive(self, op: ir.Op) -> tensor:
+        """The result of `op`, which has this tensor's element type."""
+        return tensor(self.context, self.context(op), self.dtype)
+
+    def __repr__(self) -> str:
+        return str(self.type)
+
+    def __bool__(self) -> NoReturn:
+        raise CompilationError(f"a run-time value ({self}) is used where a compile-time truth value is needed")
+
+    def __iter__(self) -> NoReturn:
+        raise CompilationError(
+            f"a tile ({self}) cannot be unpacked or looped over", hint="index it, or use tl.split for a last axis of 2"
+        )
+
+    def __index__(self) -> int:
+        known = self.known
+        if not isinstance(known, int):
+            raise CompilationError(f"a run-time value ({self}) is used where a compile-time integer is needed")
+        return known
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+        def _unary(self) -> tensor: ...
+        def _binary(self, other: Any) -> tensor: ...
+
+        __neg__ = __pos__ = __invert__ = __abs__ = _unary
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __getitem__ = _binary
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        __eq__ = __ne__ = _binary  # type: ignore[assignment]
+
+
+class Composite:
+    """A value made of named parts, some of which are tensors. Loops and branches carry it part by part."""
+
+    def parts(self) -> dict[str, Any]:
+        return vars(self)
+
+    def with_parts(self, parts: dict[str, Any]) -> Any:
+        copy = object.__new__(type(self))
+        vars(copy).update(parts)
+        return copy
+
+
+def is_run_time(value: Any) -> bool:
+    """Is it, or does it hold, a tensor?"""
+    if isinstance(value, tuple | list):
+        return any(map(is_run_time, value))
+    return isinstance(value, tensor) or (isinstance(value, Composite) and is_run_time([*value.parts().values()]))
+
+
+def describe(value: Any) -> str:
+    """How an error message names a value."""
+    if isinstance(value, tensor):
+        return f"a tile of {value}" if value.shape else f"a run-time {value}"
+    if isinstance(value, tuple):
+        return f"({', '.join(str(item) for item in value)})"
+    return str(value) if isinstance(value, dtypes.dtype | Composite) else repr(value)
