@@ -75,7 +75,7 @@ class Cluster:
 
 
 class Block:
-    """Registers hold one value per thread. Their arrays are never changed in place, so copies and snapshots are free."""
+    """Registers hold one value per thread. Their arrays are never changed in place, so a copy is free."""
 
     def __init__(self, cluster: Cluster, rank: int, index: Dim3) -> None:
         self.cluster, self.launch, self.rank, self.index = cluster, cluster.launch, rank, index

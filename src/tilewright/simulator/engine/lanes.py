@@ -1,12 +1,15 @@
 """Sets of a block's threads. Instructions run on a whole set at once, as NumPy operations."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+#: np.where, typed as the selection that it always is here.
+where: Callable[[Array, Array, Array], Array] = np.where
 
 _MOST_INTERNED = 4096  # data-dependent masks never repeat, so the table must not grow for ever
 
@@ -21,7 +24,7 @@ class Lanes:
         self.count = len(self.threads)
         self.first = int(self.threads[0]) if self.count else 0
         self.warp_of, self.lane_of = np.divmod(self.threads, space.warp_size)
-        self.warps = mask.reshape(-1, space.warp_size).any(axis=1).nonzero()[0]
+        self.warps = np.flatnonzero(mask.reshape(-1, space.warp_size).any(axis=1))
         self.warp_list: list[int] = self.warps.tolist()
         self.warp_bits = sum(1 << warp for warp in self.warp_list)
         self.whole_warps = self.count == len(self.warps) * space.warp_size

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..engine.block import Block, Unit
 from ..engine.clocks import join
-from ..engine.lanes import Array, Lanes
+from ..engine.lanes import Array, Lanes, where
 from ..engine.memory import CELL
 from ..engine.program import Step
 from . import spaces
@@ -30,7 +30,7 @@ _INTEGER_OPERATIONS: dict[str, Callable[..., Array]] = {
     "inc": lambda old, limit: np.where(old >= limit, old * 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: where(old == expected, new, old),
 }
 OPERATIONS = tuple(_INTEGER_OPERATIONS)
 

@@ -1,21 +1,32 @@
 """Turns a kernel's statements into the engine's ops, once. Calls are expanded in place."""
 
-import importlib
 from dataclasses import dataclass
 
 from ..engine.clocks import MOST_INSTRUCTIONS
 from ..engine.program import Op, Program, Site
 from ..errors import Fault, SimulationError
+from . import (  # noqa: F401  (each adds its instructions to DEFINITIONS)
+    atomics,
+    barriers,
+    convert,
+    copies,
+    floating,
+    integer,
+    mbarrier,
+    memory,
+    mma,
+    tcgen05,
+    tensor_memory,
+    tma,
+    warp,
+    wgmma,
+)
 from .in_flight import guard_registers
 from .instruction import DEFINITIONS, Definition, Instruction
 from .parser import Function, Module, Scope, Statement
 from .symbols import Frame, Symbols
 from .system import system_call
 from .types import B32, PRED, TYPES
-
-_FAMILIES = "atomics barriers convert copies floating integer mbarrier memory mma system tma warp wgmma"
-for _family in _FAMILIES.split():
-    importlib.import_module(f".{_family}", __package__)  # each adds its instructions to DEFINITIONS
 
 _CONTROL = ("bra", "brx", "call", "ret", "exit")
 _LONGEST_NAME = 5  # words, as in cp.reduce.async.bulk.tensor

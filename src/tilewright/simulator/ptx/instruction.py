@@ -56,7 +56,7 @@ class Instruction:
         self.reads: list[int] = []  # slots
         self.writes: list[int] = []
         self.is_copy = False  # a plain move between registers
-        self.pipeline_warps = 0  # if it writes registers asynchronously, how many warps share its queue
+        self.is_asynchronous = False  # its destinations are only written later
 
     # Modifiers
 
@@ -220,3 +220,16 @@ def by_value(values: Array, lanes: Lanes) -> list[tuple[int, Lanes]]:
     if lanes.count == 1 or (values == values[0]).all():
         return [(int(values[0]), lanes)]
     return [(value, lanes.space.only(lanes.threads[values == value])) for value in np.unique(values).tolist()]
+
+
+def each_thread(step: Step) -> Step:
+    """Runs a step that is written for one thread."""
+
+    def run(block: Block, lanes: Lanes) -> None:
+        for thread in lanes.threads.tolist():
+            try:
+                step(block, lanes if lanes.count == 1 else block.space.only(thread))
+            except Fault as fault:
+                raise Fault(fault.kind, fault.message, thread) from None
+
+    return run

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..engine.block import Block
-from ..engine.lanes import Array, Lanes
+from ..engine.lanes import Array, Lanes, where
 from ..engine.program import Step
 from .floating import COMPARISONS, comparable
 from .instruction import Instruction, defines
@@ -17,7 +17,11 @@ _LOGIC: dict[str, Function] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor"
 _SIGN_BLIND: dict[str, Function] = {"add": np.add, "sub": np.subtract, **_LOGIC}
 _INTEGER_COMPARISONS: dict[str, Function] = {
     **{name: COMPARISONS[name] for name in ("eq", "lt", "le", "gt", "ge")},
-    **{"ne": np.not_equal, "lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal},
+    "ne": np.not_equal,
+    "lo": np.less,
+    "ls": np.less_equal,
+    "hi": np.greater,
+    "hs": np.greater_equal,
 }
 
 #: The selectors of prmt's named modes, for each value of the low two bits of `c`.
@@ -295,13 +299,13 @@ def _permute_bytes(instruction: Instruction) -> Step:
 @defines("selp")
 def _select(instruction: Instruction) -> Step:
     type = instruction.type()
-    return instruction.compute(lambda a, b, condition: np.where(condition, a, b), type, [type, type, PRED])
+    return instruction.compute(lambda a, b, condition: where(condition, a, b), type, [type, type, PRED])
 
 
 @defines("slct")
 def _select_by_sign(instruction: Instruction) -> Step:
     type, tested = instruction.type(), instruction.type()
-    return instruction.compute(lambda a, b, c: np.where(c >= 0, a, b), type, [type, type, tested])
+    return instruction.compute(lambda a, b, c: where(c >= 0, a, b), type, [type, type, tested])
 
 
 def _comparison(instruction: Instruction, type: Type) -> Function:

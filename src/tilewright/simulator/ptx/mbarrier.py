@@ -86,6 +86,14 @@ def find(block: Block, lanes: Lanes, owner: Block, offset: int) -> Mbarrier:
     return barrier
 
 
+def find_in_each(block: Block, lanes: Lanes, ranks: int, offset: int) -> list[Mbarrier]:
+    """The mbarriers of a multicast: one in every block whose bit is set in `ranks`."""
+    blocks = block.cluster.blocks
+    if ranks >> len(blocks):
+        raise Fault("illegal", f"the mask {ranks:#x} names blocks beyond the cluster's {len(blocks)}", lanes.first)
+    return [find(block, lanes, peer, offset) for peer in blocks if ranks >> peer.rank & 1]
+
+
 Locator = Callable[[Block, Lanes], Iterator[tuple[Mbarrier, Lanes]]]
 
 

@@ -163,9 +163,9 @@ class Symbols:
     def address(self, variable: Variable, frame: Frame | None) -> int:
         """Allocates a variable on first use. The arguments of calls live in local memory."""
         private = variable.space in ("local", "param")
-        if frame and private and variable is frame.function.scope.variables.get(variable.name):
-            if variable.name in frame.arguments:
-                return frame.arguments[variable.name]
+        formal = frame and variable is frame.function.scope.variables.get(variable.name)
+        if frame and formal and variable.name in frame.arguments:
+            return frame.arguments[variable.name]
         key = id(variable), frame if private else None
         if key in self._addresses:
             return self._addresses[key]

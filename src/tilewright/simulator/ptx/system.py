@@ -71,7 +71,7 @@ def system_call(name: str, offsets: list[int]) -> Step:
     """`offsets` are those of the arguments, and then of the result, in local memory."""
 
     def print_formatted(block: Block, lanes: Lanes) -> None:
-        for number in lanes.threads:
+        for number in lanes.threads.tolist():
             thread = _Thread(block, number)
             template, arguments = (thread.read("local", offset, 8) for offset in offsets[:2])
             sys.stdout.write(thread.format(thread.string(template), arguments))

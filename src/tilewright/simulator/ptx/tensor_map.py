@@ -1,7 +1,6 @@
 """Tensor maps. The driver's 128 bytes are opaque, so the simulator has a layout of its own."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,15 +12,21 @@ from .types import TYPES, Type
 
 MAP_BYTES = 128
 
-#: The fields are named, and their values coded, as in the instruction tensormap.replace.
-LAYOUT = np.dtype(
-    {
-        "names": "global_address global_stride global_dim box_dim element_stride".split()
-        + "rank elemtype interleave_layout swizzle_mode swizzle_atomicity fill_mode".split(),
-        "formats": ["u8", "4u8", "5u4", "5u4", "5u4", "u4", "u4", "u4", "u4", "u4", "u4"],
-        "itemsize": MAP_BYTES,
-    }
-)
+#: name -> type and offset. The fields are named, and their values coded, as in the instruction tensormap.replace.
+FIELDS: dict[str, tuple[np.dtype, int]] = {
+    "global_address": (np.dtype("u8"), 0),
+    "global_stride": (np.dtype("4u8"), 8),
+    "global_dim": (np.dtype("5u4"), 40),
+    "box_dim": (np.dtype("5u4"), 60),
+    "element_stride": (np.dtype("5u4"), 80),
+    "rank": (np.dtype("u4"), 100),  # less one
+    "elemtype": (np.dtype("u4"), 104),
+    "interleave_layout": (np.dtype("u4"), 108),
+    "swizzle_mode": (np.dtype("u4"), 112),
+    "swizzle_atomicity": (np.dtype("u4"), 116),
+    "fill_mode": (np.dtype("u4"), 120),
+}
+_LAYOUT = np.dtype([*((name, dtype) for name, (dtype, _) in FIELDS.items()), ("unused", "u4")])
 _ELEMENT_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32", "f64", "bf16")
 _SWIZZLES = (0, 32, 64, 128)
 
@@ -46,26 +51,30 @@ class TensorMap:
     swizzle: int
 
     @property
-    def box_bytes(self) -> int:
-        return math.prod(self.box) * self.type.size
+    def row_bytes(self) -> int:
+        return self.box[0] * self.type.size
 
     def problem(self) -> str | None:
-        rank, row = len(self.extents), self.box[0] * self.type.size if self.box else 0
-        rules = [
-            (1 <= rank <= _MOST_RANK, f"the rank must be 1 to {_MOST_RANK}, not {rank}"),
-            (len(self.box) == rank == len(self.strides) + 1, f"{rank} extents need as many for the box, and one stride fewer"),
-            (self.address % 16 == 0 and 0 <= self.address < 1 << 64, f"the address {self.address:#x} is not a multiple of 16"),
-            (all(1 <= n <= _MOST_EXTENT for n in self.extents), f"the extents {self.extents} must be from 1 to 2^32"),
-            (
-                all(s % 16 == 0 and 0 <= s < _STRIDE_LIMIT for s in self.strides),
-                f"the strides {self.strides} must be multiples of 16 bytes, from 0 and below 2^40",
-            ),
-            (all(1 <= n <= _MOST_BOX_EXTENT for n in self.box), f"the box {self.box} must have extents from 1 to 256"),
-            (row % 16 == 0, f"a row of the box has {row} bytes, which is not a multiple of 16"),
-            (self.swizzle in _SWIZZLES, f"the swizzle must be 0, 32, 64 or 128 bytes, not {self.swizzle}"),
-            (row <= (self.swizzle or row), f"a row of the box has {row} bytes, more than the swizzle's {self.swizzle}"),
-        ]  # fmt: skip
-        return next((message for holds, message in rules if not holds), None)
+        rank = len(self.extents)
+        if not 1 <= rank <= _MOST_RANK:
+            return f"the rank must be 1 to {_MOST_RANK}, not {rank}"
+        if len(self.box) != rank or len(self.strides) != rank - 1:
+            return f"rank {rank} needs {rank} box extents and {rank - 1} strides"
+        if self.address % 16 or not 0 <= self.address < 1 << 64:
+            return f"the address {self.address:#x} must be a multiple of 16"
+        if not all(1 <= extent <= _MOST_EXTENT for extent in self.extents):
+            return f"the extents {self.extents} must be from 1 to 2^32"
+        if not all(stride % 16 == 0 and 0 <= stride < _STRIDE_LIMIT for stride in self.strides):
+            return f"the strides {self.strides} must be multiples of 16 bytes, from 0 and below 2^40"
+        if not all(1 <= extent <= _MOST_BOX_EXTENT for extent in self.box):
+            return f"the box {self.box} must have extents from 1 to {_MOST_BOX_EXTENT}"
+        if self.swizzle not in _SWIZZLES:
+            return f"the swizzle must be 0, 32, 64 or 128 bytes, not {self.swizzle}"
+        if self.row_bytes % 16:
+            return f"a row of the box has {self.row_bytes} bytes, which is not a multiple of 16"
+        if self.swizzle and self.row_bytes > self.swizzle:
+            return f"a row of the box has {self.row_bytes} bytes, more than the swizzle's {self.swizzle}"
+        return None
 
     def locate(self, start: Sequence[int]) -> tuple[int, Array, Array]:
         """Cuts the box at `start` into pieces. Returns their size, their addresses, and which lie inside the tensor."""
@@ -98,11 +107,11 @@ def encode_tensor_map(
     name = element_type or f"u{8 * element_bytes}"
     if name not in _ELEMENT_TYPES or TYPES[name].size != element_bytes:
         raise SimulationError("launch", f"a tensor map cannot have {element_bytes}-byte elements of type {name}")
-    shape = (tuple(map(int, values)) for values in (extents, strides_bytes, box))
-    tensor = TensorMap(TYPES[name], int(address), *shape, swizzle_bytes)  # type: ignore[call-arg, arg-type]
+    extents, strides, box = (tuple(map(int, values)) for values in (extents, strides_bytes, box))
+    tensor = TensorMap(TYPES[name], int(address), extents, strides, box, swizzle_bytes)
     if problem := tensor.problem():
         raise SimulationError("launch", f"invalid tensor map: {problem}")
-    fields, rank = np.frombuffer(encoded := bytearray(MAP_BYTES), LAYOUT)[0], len(extents)
+    fields, rank = np.frombuffer(encoded := bytearray(MAP_BYTES), _LAYOUT)[0], len(extents)
     fields["global_address"], fields["rank"] = address, rank - 1
     fields["elemtype"], fields["swizzle_mode"] = _ELEMENT_TYPES.index(name), _SWIZZLES.index(swizzle_bytes)
     fields["global_dim"][:rank] = [extent % _MOST_EXTENT for extent in tensor.extents]
@@ -113,7 +122,7 @@ def encode_tensor_map(
 
 @functools.lru_cache(maxsize=256)
 def decode_tensor_map(encoded: bytes) -> TensorMap:
-    fields = np.frombuffer(encoded, LAYOUT)[0]
+    fields = np.frombuffer(encoded, _LAYOUT)[0]
     rank = int(fields["rank"]) + 1
     if rank > _MOST_RANK or not fields["box_dim"][0]:
         raise Fault("illegal", "the operand does not point to a tensor map")
@@ -132,7 +141,7 @@ def decode_tensor_map(encoded: bytes) -> TensorMap:
     )
     if problem := tensor.problem():
         raise Fault("illegal", f"invalid tensor map: {problem}")
-    if tensor.box[0] * tensor.type.size < tensor.swizzle:
+    if tensor.row_bytes < tensor.swizzle:
         raise Fault(
             "unsupported", f"a box whose rows are narrower than its {tensor.swizzle}-byte swizzle is not simulated"
         )

@@ -18,9 +18,9 @@ from ..engine.shared import GRANULE
 from ..errors import Fault
 from . import mbarrier, spaces
 from .atomics import OPERATIONS, operation, rounds
-from .instruction import Instruction, defines, uniform
+from .instruction import Instruction, defines, each_thread, uniform
 from .parser import Address, Operand
-from .tensor_map import LAYOUT, MAP_BYTES, decode_tensor_map, swizzled
+from .tensor_map import FIELDS, MAP_BYTES, decode_tensor_map, swizzled
 from .types import B8, B16, B32, S32, Type
 from .warp import WHOLE_WARP
 
@@ -80,17 +80,6 @@ class _BulkGroups(Unit):
             for stores in self.by_thread.values():
                 for _, effect in stores.unwritten:
                     effect()
-
-
-def _each_thread(step: Step) -> Step:
-    def run(block: Block, lanes: Lanes) -> None:
-        for thread in lanes.threads:
-            try:
-                step(block, lanes if lanes.count == 1 else block.space.only(thread))
-            except Fault as fault:
-                raise Fault(fault.kind, fault.message, int(thread)) from None
-
-    return run
 
 
 def _tensor_extent(instruction: Instruction, operand: Operand, stores: bool) -> Callable[[Block, Lanes], _Extent]:
@@ -153,7 +142,7 @@ def _bulk_copy(instruction: Instruction) -> Step:
 
     if stores:
         instruction.need("bulk_group")
-        return _each_thread(
+        return each_thread(
             lambda block, lanes: _store(block, lanes, place(block, lanes)[1], extent(block, lanes), reduction)
         )
     instruction.need("mbarrier::complete_tx::bytes")
@@ -166,13 +155,10 @@ def _bulk_copy(instruction: Instruction) -> Step:
             raise Fault("illegal", "the mbarrier and the destination of a bulk copy lie in different blocks")
         barriers = [barrier]
         if masks is not None:
-            mask, blocks = int(block.registers[masks][lanes.first]), block.cluster.blocks
-            if mask >> len(blocks):
-                raise Fault("illegal", f"the multicast mask {mask:#x} names blocks beyond the cluster's {len(blocks)}")
-            barriers = [mbarrier.find(block, lanes, peer, barrier.offset) for peer in blocks if mask >> peer.rank & 1]
+            barriers = mbarrier.find_in_each(block, lanes, int(block.registers[masks][lanes.first]), barrier.offset)
         _load(block, lanes, offset, extent(block, lanes), barriers)
 
-    return _each_thread(load)
+    return each_thread(load)
 
 
 def _load(block: Block, lanes: Lanes, offset: int, extent: _Extent, barriers: list[mbarrier.Mbarrier]) -> None:
@@ -229,10 +215,10 @@ def _wait(instruction: Instruction) -> Step:
 @defines("tensormap.replace", since=90)
 def _replace_field(instruction: Instruction) -> Step:
     instruction.ignore("tile", "b1024")
-    name, space, type = instruction.need(*LAYOUT.names or ()), instruction.space(), instruction.type()
+    name, space, type = instruction.need(*FIELDS), instruction.space(), instruction.type()
     instruction.expect(2, 3)
     ordinal = instruction.immediate(instruction.operands[1]) if len(instruction.operands) == 3 else 0
-    dtype, start = (LAYOUT.fields or {})[name][:2]
+    dtype, start = FIELDS[name]
     if dtype.base.itemsize != type.size or not 0 <= ordinal * type.size < dtype.itemsize:
         raise Fault("illegal", f"a tensor map has no .{type.name} field {name}[{ordinal}]")
     address, values = instruction.address(instruction.operands[0]), instruction.source(instruction.operands[-1], type)

@@ -31,7 +31,7 @@ def _ballot(mask: Array) -> Array:
 def _missing(block: Block, lanes: Lanes, warps: int) -> Array:
     """For every thread, whether its group of warps has a live thread that is not among `lanes`."""
     absent = (block.live.mask > lanes.mask).reshape(-1, WARP_SIZE).any(axis=1)
-    groups = np.arange(len(absent)) // warps
+    groups = np.arange(block.space.warps) // warps
     return np.isin(groups, groups[absent]).repeat(WARP_SIZE)
 
 

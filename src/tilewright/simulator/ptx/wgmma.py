@@ -11,7 +11,7 @@ from ..engine.lanes import Array, Lanes
 from ..engine.program import Op
 from ..errors import Fault
 from .descriptors import K_BYTES, multiply, read_matrix
-from .in_flight import Pipeline, Pipelines, report_unfinished
+from .in_flight import Pipeline, Pipelines
 from .instruction import Instruction, defines, uniform
 from .mma import accumulator_matrix, accumulator_registers, left_matrix, register_type, stack, take_shape
 from .types import B32, B64, PRED, Type
@@ -38,7 +38,7 @@ def _queues(block: Block, lanes: Lanes) -> list[tuple[Lanes, Pipeline, int]]:
             pipeline,
             block.cluster.clocks.agent(("wgmma", block.rank, group), f"a wgmma of warpgroup {group}{block.suffix}"),
         )
-        for group, pipeline in zip(groups, block.unit(Pipelines).of(lanes, WARPGROUP), strict=True)
+        for group, pipeline in zip(groups, block.unit(Pipelines).of(lanes), strict=True)
     ]
 
 
@@ -101,7 +101,7 @@ def _multiply(instruction: Instruction) -> Op:
         for name in instruction.vector(operands[1], 4 if a_in_registers else 1)
     ]
     b, accumulates = instruction.source(operands[2], B64), instruction.reader(operands[3], PRED)
-    instruction.pipeline_warps = WARPGROUP
+    instruction.is_asynchronous = True
 
     def product(block: Block, group: Lanes, stamp: int) -> Array:
         who = block.accessors(group)._replace(warps=block.warps(group), threads=None)
@@ -123,9 +123,7 @@ def _multiply(instruction: Instruction) -> Op:
             if not pipeline.fenced:
                 message = "wgmma with no wgmma.fence since the kernel began or its accumulators were last used"
                 raise Fault("missing-fence", message, group.first)
-            for slot in a:
-                if mark := pipeline.pending(slot):
-                    raise report_unfinished(block, mark)
+            pipeline.require_finished(block, a)
             products.append(product(block, group, block.stamp(agent, pipeline.committed + 1)))
             pipeline.marks.update(dict.fromkeys(d, (pipeline.committed + 1, block.pc)))
         total, keeps = np.concatenate(products), accumulates(block.registers)[lanes.index]
