@@ -1,0 +1,66 @@
+"""From tile IR to an object file."""
+
+from __future__ import annotations
+
+import functools
+
+from tilewright import ir
+from tilewright.analysis.effects import Aliasing
+from tilewright.analysis.runs import analyse_runs
+from tilewright.errors import UnsupportedError
+from tilewright.ir.host import HostCall
+from tilewright.llvm import codegen, host
+from tilewright.passes import run_pass
+from tilewright.passes.boxes import recover_boxes
+from tilewright.passes.hoist import hoist_invariants
+from tilewright.targets.binary import Binary, Options
+from tilewright.targets.cpu import abi, machine, pool
+from tilewright.targets.cpu.layouts import Layouts
+from tilewright.targets.cpu.lowering import Lowering
+from tilewright.targets.cpu.machine import Machine
+from tilewright.targets.cpu.plan import Plan
+
+_REFUSALS: dict[type[ir.Op], tuple[str, str]] = {
+    ir.InlineAsm: ("inline assembly is PTX, which the CPU cannot run", "TILEWRIGHT_TARGET=sim:sm_80 simulates a GPU"),
+    ir.ExternCall: ("the CPU cannot call into a GPU's bitcode library", "tl.extra.libdevice works on every target"),
+    HostCall: ("only the interpreter can call Python from a kernel", "set TILEWRIGHT_TARGET=interpreter"),
+}
+
+
+def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
+    """For this machine's processor. The binary brings the pool's code along, so that loading it compiles nothing."""
+    binary = compile_for(kernel, machine.current(), options)
+    binary.extra["pool"] = pool_image()
+    return binary
+
+
+def compile_for(kernel: ir.Kernel, processor: Machine, options: Options) -> Binary:
+    for op in kernel.walk():
+        if refusal := _REFUSALS.get(type(op)):
+            raise UnsupportedError(refusal[0], op.span, refusal[1])
+    asm = {"ttir": ir.to_text(kernel)}
+    run_pass(recover_boxes, kernel, asm if options.keep_stages else None)
+    layouts = Layouts(kernel, processor, analyse_runs(kernel))
+    if layouts.added_ops:
+        hoist_invariants(kernel)  # an operand that no trip changes is packed once
+    plan = Plan(kernel, layouts, Aliasing(kernel))
+    if options.keep_stages:
+        asm["plan"] = ir.to_text(kernel, lambda value: "held" if value in plan.held else "")
+    lowering = Lowering(kernel, plan, processor, options.enable_fp_fusion)
+    asm["llir"] = lowering.module()
+    target = host.machine(processor.triple, processor.cpu, processor.features)
+
+    def module() -> object:
+        parsed = codegen.parse(asm["llir"], target)
+        parsed.triple = processor.triple
+        return parsed
+
+    if options.keep_stages:
+        asm["asm"] = target.emit_assembly(module())
+    image = bytes(target.emit_object(module()))
+    return Binary("cpu", abi.ENTRY, image, asm, remarks=tuple(kernel.remarks), extra={"profile": lowering.profile()})
+
+
+@functools.cache
+def pool_image() -> bytes:
+    return host.compile_object(pool.source(host.triple()))

@@ -1,0 +1,182 @@
+"""Chooses the axis along which each tile is contiguous, and makes every change of layout an op of its own.
+
+A tile takes its innermost axis from the memory that it was loaded from. Where two tiles that disagree meet, or a store
+or a `dot` wants another axis, a `Hold` turns one in square blocks. Only speed depends on any of this: every tile can be
+read along every axis.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from tilewright import ir
+from tilewright.analysis.ranges import constant
+from tilewright.analysis.runs import Runs
+from tilewright.analysis.views import source_axes
+from tilewright.ir import Op, Type, Value
+from tilewright.ir.core import op
+from tilewright.targets.cpu.buffers import Layout, last_long_axis
+from tilewright.targets.cpu.machine import Machine
+
+SMALLEST_TURN = 4
+_EXACT_IN_F32 = 1 << 24
+
+
+@op()
+class Hold(Op):
+    """`x` itself, written to a buffer of the given layout. It is best read along `source_axis`."""
+
+    x: Value
+    layout: Layout
+    source_axis: int
+
+    def result_types(self) -> list[Type]:
+        return [self.x.type]
+
+
+Hold.mnemonic = "hold"
+
+
+def panel_width(machine: Machine, columns: int, element_bytes: int) -> int:
+    """How many columns of a product the micro-kernel keeps in registers."""
+    lanes = machine.vector_bytes // element_bytes
+    vectors = min(-(-columns // lanes), machine.vector_registers // 8)
+    return lanes * (2 if vectors == 3 else vectors)
+
+
+def memory_axis(access: ir.BoxAccess, runs: Runs) -> int | None:
+    """The axis along which an access is contiguous, if there is one."""
+    long_axes = [axis for axis in reversed(range(len(access.shape))) if access.shape[axis] > 1]
+    for axis in long_axes:
+        if constant(access.strides[axis]) in (1, -1) and runs.along(access.pointer, axis).constancy > 1:
+            return axis
+    return next((axis for axis in long_axes if runs.along(access.pointer, axis).contiguity > 1), None)
+
+
+class Layouts:
+    def __init__(self, kernel: ir.Kernel, machine: Machine, runs: Runs) -> None:
+        self.machine, self.runs, self.kernel = machine, runs, kernel
+        self.axes: dict[Value, int] = {}  # only for tiles that have a preference
+        self.added_ops = False
+        self._build = ir.Builder()
+        self._visit(kernel.body)
+        for user in reversed(list(kernel.walk())):
+            self._pass_back(user)
+
+    def axis(self, value: Value) -> int:
+        return self.axes.get(value, last_long_axis(value.shape))
+
+    def of(self, value: Value) -> Layout:
+        return value.op.layout if isinstance(value.op, Hold) else Layout(self.axis(value))
+
+    def store_axis(self, store: ir.BoxStore) -> int:
+        axis = memory_axis(store, self.runs)
+        return self.axis(store.value) if axis is None else axis
+
+    def _prefer(self, value: Value, axis: int | None) -> None:
+        if axis is not None and sum(extent > 1 for extent in value.shape) > 1 and value.shape[axis] > 1:
+            self.axes.setdefault(value, axis)
+
+    def _visit(self, block: ir.Block) -> None:
+        ops, block.ops = block.ops, []
+        with self._build.inside(block):
+            for current in ops:
+                self._build.span = current.span
+                if isinstance(current, ir.Dot):
+                    self._dot(current)
+                else:
+                    self._choose(current)
+                    block.ops.append(current)
+
+    def _choose(self, op: Op) -> None:
+        axes = self.axes
+        match op:
+            case ir.For() | ir.While() | ir.If():
+                self._control_flow(op)
+            case ir.BoxLoad():
+                self._prefer(op.result, memory_axis(op, self.runs))
+            case ir.BoxStore():
+                op.value = self._turned(op.value, memory_axis(op, self.runs))
+            case ir.Elementwise() | ir.Scan() | ir.Reduce() | ir.Concat():
+                votes = Counter(axes[x] for x in op.operands if x in axes)
+                if votes:
+                    axis = max(votes, key=lambda axis: (votes[axis], axis))
+                    op.map_operands(lambda x: self._turned(x, axis))
+                    if not isinstance(op, ir.Reduce) or axis != op.axis:
+                        for result in op.results:
+                            self._prefer(result, axis - (isinstance(op, ir.Reduce) and axis > op.axis))
+            case ir.Slice():
+                self._prefer(op.result, axes.get(op.x))
+            case ir.Reshape() if not op.keeps_axes:
+                op.x = self._turned(op.x, last_long_axis(op.x.shape))
+                self._prefer(op.result, last_long_axis(op.shape))
+            case ir.Reshape() | ir.Broadcast() | ir.Permute() if op.x in axes:
+                self._prefer(op.result, (source_axes(op) or ()).index(axes[op.x]))
+
+    def _control_flow(self, op: ir.For | ir.While | ir.If) -> None:
+        for block in op.blocks:
+            self._visit(block)
+        for position, result in enumerate(op.results):
+            if isinstance(op, ir.If):
+                sources, sharers = [block.yields[position] for block in op.blocks], []
+            else:
+                sources = [op.body.yields[position], op.inits[position]]
+                sharers = [block.args[position - len(op.results)] for block in op.blocks]
+            for value in (result, *sharers):
+                self._prefer(value, next((self.axes[x] for x in sources if x in self.axes), None))
+
+    def _pass_back(self, user: Op) -> None:
+        """A tile with no preference of its own takes that of what reads it."""
+        if isinstance(user, ir.BoxAccess):
+            axis = memory_axis(user, self.runs)
+        elif isinstance(user, ir.Elementwise) and user.results:
+            axis = self.axes.get(user.result)
+        else:
+            return
+        for operand in user.operands:
+            if operand.op and not operand.op.blocks:
+                self._prefer(operand, axis)
+
+    def _hold(self, x: Value, layout: Layout) -> Value:
+        source = self.axes.get(x, layout.axis)
+        if x.shape[source] % SMALLEST_TURN or x.shape[layout.axis] % SMALLEST_TURN:
+            source = layout.axis
+        held = self._build(Hold(x, layout, source))
+        self._prefer(held, layout.axis)
+        self.added_ops = True
+        if source != layout.axis:
+            self.kernel.remark(held.op, "layout", f"a {x.type} tile is transposed in blocks")
+        return held
+
+    def _turned(self, x: Value, axis: int | None) -> Value:
+        if axis is None or self.axes.get(x, axis) == axis:
+            return x
+        if x.shape[axis] % SMALLEST_TURN or x.shape[self.axes[x]] % SMALLEST_TURN:
+            reason = (
+                f"a {x.type} tile is transposed element by element: its extents are not multiples of {SMALLEST_TURN}"
+            )
+            self.kernel.remarks.append(ir.Remark(self._build.span, "layout", reason, declined=True))
+            return x
+        return self._hold(x, Layout(axis))
+
+    def _cast(self, x: Value, to: ir.DType) -> Value:
+        result = self._build.cast(x, to)
+        self._prefer(result, self.axes.get(x))
+        return result
+
+    def _dot(self, dot: ir.Dot) -> None:
+        """Leaves a product whose operands and sum all have one type, with the right operand in panels."""
+        build, acc, result, last = self._build, dot.acc, dot.result, len(dot.acc.shape) - 1
+        dtype = ir.f64 if acc.dtype is ir.f64 else ir.f32
+        if acc.dtype.is_int and dot.a.shape[-1] * max(dot.a.dtype.highest, -dot.a.dtype.lowest) ** 2 > _EXACT_IN_F32:
+            dtype = ir.i32  # otherwise floats give the same sums, and faster
+        layout = Layout(last, panel_width(self.machine, acc.shape[-1], dtype.size))
+        a, b = self._cast(dot.a, dtype), self._hold(self._cast(dot.b, dtype), layout)
+        acc = self._turned(acc, last)
+        adds_later = acc.dtype.is_int and dtype.is_float
+        start = build.const(0, dtype, acc.shape) if adds_later else self._cast(acc, dtype)
+        product = build.cast(build(ir.Dot(a, b, start, dot.precision)), acc.dtype)
+        final = (build.binary("add", acc, product) if adds_later else product).op
+        assert final is not None
+        final.results, result.op = (result,), final
+        self._prefer(result, last)

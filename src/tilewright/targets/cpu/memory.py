@@ -1,0 +1,232 @@
+"""Loads and stores of one vector, each in the cheapest way that its addresses and its mask allow.
+
+Memory is never touched where the mask is false. Without a mask, a load may read the small gaps between its elements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.ir import Element
+from tilewright.llvm.emitter import Reg, lanes_of, vector_of
+from tilewright.targets.cpu.arithmetic import CpuArithmetic
+from tilewright.targets.cpu.indices import counts_up
+
+
+class Addresses(NamedTuple):
+    """Lane k is at `pointer + offsets[k]`, in elements, or else `pointer` is a vector and there is one offset."""
+
+    pointer: Reg
+    offsets: Sequence[int] = (0,)
+
+    @property
+    def lanes(self) -> int:
+        return len(self.offsets) if len(self.offsets) > 1 else lanes_of(self.pointer.type)
+
+
+def _cover(offsets: Sequence[int]) -> list[range]:
+    """A few runs of at most one vector each that hold all the offsets, and reach past none of the large gaps."""
+    clusters: list[list[int]] = []
+    for offset in sorted(set(offsets)):
+        if clusters and offset - clusters[-1][-1] <= 4:
+            clusters[-1].append(offset)
+        else:
+            clusters.append([offset])
+    runs = []
+    for cluster in clusters:
+        low, high = cluster[0], cluster[-1] + 1
+        width = 1 << min(high - low, len(offsets)).bit_length() - 1
+        runs += [range(min(start, high - width), min(start + width, high)) for start in range(low, high, width)]
+    return runs
+
+
+class Memory:
+    def __init__(self, arithmetic: CpuArithmetic) -> None:
+        self.out, self.machine, self.arithmetic = arithmetic.out, arithmetic.machine, arithmetic
+        self._slots: dict[str, Reg] = {}
+
+    def type(self, element: Element, lanes: int = 0) -> str:
+        return vector_of("i8", lanes) if element.is_bool else self.arithmetic.type(element, lanes)
+
+    def _slot(self, purpose: str, size: int) -> Reg:
+        """Stack space that is free again after each access."""
+        key = f"{purpose} {size}"
+        if key not in self._slots:
+            self._slots[key] = self.out.alloca(f"[{size} x i8]", 16)
+        return self._slots[key]
+
+    # ---- Loads
+
+    def load(
+        self,
+        element: Element,
+        where: Addresses,
+        mask: Reg | None = None,
+        other: Reg | None = None,
+        stable: bool = False,
+    ) -> Reg:
+        """A scalar if all the lanes agree. A `stable` load can be made anywhere in the loop nest, with the same result."""
+        out = self.out
+        if mask is None:
+            data = self._load(element, where, stable)
+        elif not lanes_of(mask.type) and not where.lanes:
+            data = self._load(element, self._diverted(element, where, mask), stable)
+        elif not where.lanes:
+            data = self._load(element, self._diverted(element, where, out.any_of(mask)), stable)
+        else:
+            data = self._load_masked(element, where, out.splat(mask, where.lanes))
+        if element.is_bool:
+            data = out.icmp("ne", data, 0)
+        if mask is None:
+            return data
+        return out.choose(mask, data, other or out.const(self.arithmetic.type(element), 0))
+
+    def _read(self, element: Element, pointer: Reg, start: int, count: int, stable: bool) -> Reg:
+        type = self.type(element, count if count > 1 else 0)
+        text = f"load {type}, {self.out.advance(pointer, element.size, start)}, align 1"
+        return self.out.pure(type, text) if stable else self.out.effect(type, text)
+
+    def _load(self, element: Element, where: Addresses, stable: bool) -> Reg:
+        out, (pointer, offsets), lanes = self.out, where, where.lanes
+        if lanes_of(pointer.type):
+            pointers = self._pointers(element, where)
+            if self.machine.gathers(element.size):
+                return self._gather(element, pointers, out.const(vector_of("i1", lanes), 1))
+            return out.vector([self._read(element, out.element(pointers, k), 0, 1, stable) for k in range(lanes)])
+        if counts_up(offsets):
+            return self._read(element, pointer, offsets[0], len(offsets), stable)
+        runs = _cover(offsets)
+        if len(runs) > max(lanes // 2, 2):
+            return out.vector([self._read(element, pointer, offset, 1, stable) for offset in offsets])
+        data = Reg(out, self.type(element, lanes), "poison")
+        for run in runs:
+            piece = out.widened(self._read(element, pointer, run.start, len(run), stable), lanes)
+            picks = [lanes + offset - run.start if offset in run else lane for lane, offset in enumerate(offsets)]
+            data = out.shuffle(data, piece, picks)
+        return data
+
+    def _gather(self, element: Element, pointers: Reg, mask: Reg) -> Reg:
+        type = self.type(element, lanes_of(mask.type))
+        arguments = f"{pointers.type} align 1 {pointers.ref}, {mask}, {type} zeroinitializer"
+        return self.out.effect(type, f"call {type} @llvm.masked.gather({arguments})")
+
+    def _load_masked(self, element: Element, where: Addresses, mask: Reg) -> Reg:
+        out, lanes = self.out, where.lanes
+        type = self.type(element, lanes)
+        if lanes_of(where.pointer.type):
+            if self.machine.gathers(element.size):
+                return self._gather(element, self._pointers(element, where), mask)
+            return self._load(element, self._diverted(element, where, mask), False)
+        if not counts_up(where.offsets):
+
+            def some() -> list[Reg]:
+                return [self._load_masked(element, Addresses(self._pointers(element, where)), mask)]
+
+            return out.branch(out.all_of(mask), lambda: [self._load(element, where, False)], some)[0]
+        first = out.advance(where.pointer, element.size, where.offsets[0])
+        if self.machine.masks(element.size):
+            return out.effect(type, f"call {type} @llvm.masked.load(ptr align 1 {first.ref}, {mask}, {type} undef)")
+
+        def by_lanes() -> list[Reg]:
+            slot = self._slot("lanes", lanes * element.size)
+            self._copy_lanes(element, first, slot, mask)
+            return [out.pure(type, f"freeze {out.load(type, slot, 16)}")]
+
+        return out.branch(out.all_of(mask), lambda: [out.load(type, first, 1)], by_lanes)[0]
+
+    # ---- Stores
+
+    def store(self, element: Element, where: Addresses, data: Reg, mask: Reg | None = None) -> None:
+        out, lanes = self.out, where.lanes
+        if element.is_bool:
+            data = out.resize(data, 8)
+        if not lanes and mask is not None and lanes_of(mask.type):  # any live lane may win
+            lanes = lanes_of(mask.type)
+            where = Addresses(out.splat(where.pointer, lanes), where.offsets)
+        data = out.splat(data, lanes) if lanes else out.part(data, 0, 1)
+        if mask is None:
+            self._store(element, where, data)
+        elif not lanes_of(mask.type):
+            with out.when(mask):
+                self._store(element, where, data)
+        else:
+            self._store_masked(element, where, data, mask)
+
+    def _store(self, element: Element, where: Addresses, data: Reg) -> None:
+        out, (pointer, offsets), lanes = self.out, where, where.lanes
+        if lanes_of(pointer.type):
+            pointers = self._pointers(element, where)
+            for lane in range(lanes):
+                out.store(out.element(data, lane), out.element(pointers, lane), 1)
+            return
+        order = sorted(range(len(offsets)), key=offsets.__getitem__)
+        data, start = out.shuffle(data, None, order) if lanes else data, 0
+        for end in range(1, len(order) + 1):
+            if end == len(order) or offsets[order[end]] != offsets[order[end - 1]] + 1:
+                out.store(
+                    out.part(data, start, end - start), out.advance(pointer, element.size, offsets[order[start]]), 1
+                )
+                start = end
+
+    def _store_masked(self, element: Element, where: Addresses, data: Reg, mask: Reg) -> None:
+        out, lanes = self.out, where.lanes
+        if lanes_of(where.pointer.type) or not counts_up(where.offsets):
+            if self.machine.gathers(element.size):
+                pointers = self._pointers(element, where)
+                out.effect(
+                    "void", f"call void @llvm.masked.scatter({data}, {pointers.type} align 1 {pointers.ref}, {mask})"
+                )
+            else:
+                self._store(element, self._diverted(element, where, mask), data)
+            return
+        first = out.advance(where.pointer, element.size, where.offsets[0])
+
+        def some() -> None:
+            if self.machine.masks(element.size):
+                out.effect("void", f"call void @llvm.masked.store({data}, ptr align 1 {first.ref}, {mask})")
+            else:
+                slot = self._slot("lanes", lanes * element.size)
+                out.store(data, slot, 16)
+                self._copy_lanes(element, slot, first, mask)
+
+        if self.machine.has_avx512:
+            some()
+        else:  # a masked store takes some forty micro-operations on AMD's processors
+            self._either(out.all_of(mask), lambda: out.store(data, first, 1), lambda: self._if(out.any_of(mask), some))
+
+    def _if(self, condition: Reg, action: Callable[[], None]) -> None:
+        with self.out.when(condition):
+            action()
+
+    def _either(self, condition: Reg, *actions: Callable[[], None]) -> None:
+        def side(action: Callable[[], None]) -> Callable[[], list[Reg]]:
+            return lambda: action() or []
+
+        self.out.branch(condition, *map(side, actions))
+
+    # ---- Lane by lane
+
+    def _pointers(self, element: Element, where: Addresses) -> Reg:
+        offsets = where.offsets
+        return self.out.advance(
+            where.pointer, element.size, self.out.numbers("i64", offsets) if offsets[1:] else offsets[0]
+        )
+
+    def _diverted(self, element: Element, where: Addresses, mask: Reg) -> Addresses:
+        """Sends the dead lanes to a harmless address, which takes no branches."""
+        return Addresses(self.out.choose(mask, self._pointers(element, where), self._slot("dead lanes", 8)))
+
+    def _copy_lanes(self, element: Element, source: Reg, destination: Reg, mask: Reg) -> None:
+        """A loop over the live lanes, so that the code stays small."""
+        out = self.out
+        bits = out.resize(out.bitcast(mask, f"i{lanes_of(mask.type)}"), 64)
+
+        def copy_lowest(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+            lane = out.intrinsic("i64", "cttz", state[0], out.const("i1", 1))
+            data = out.load(self.type(element), out.advance(source, element.size, lane), 1)
+            out.store(data, out.advance(destination, element.size, lane), 1)
+            rest = state[0] & state[0] - 1
+            return out.icmp("ne", rest, 0), [rest]
+
+        out.repeat(out.icmp("ne", bits, 0), [bits], copy_lowest)

@@ -1,0 +1,402 @@
+"""The native code that runs a grid: on the calling thread if it is small, and otherwise on several.
+
+The programs are cut into one range per thread. A thread takes chunks from its own range, so that it meets the same
+data in the next launch, and then from the others. The threads are PyTorch's OpenMP team where there is one, because two
+sets of spinning threads slow each other down, and otherwise our own. Those start and sleep through CPython's portable
+thread functions, which need no GIL. The launcher waits for programs, not threads: one that wakes late finds nothing.
+
+Programs that may wait for each other are taken one at a time, in order. If a waiting one sees that no other starts, it
+adds a thread, so even a barrier across the whole grid makes progress.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+
+from tilewright.llvm.emitter import Reg
+from tilewright.targets.cpu import abi
+from tilewright.targets.cpu.abi import MOST_THREADS, Context, Settings
+from tilewright.targets.cpu.machine import CACHE_LINE
+from tilewright.targets.cpu.vectors import VectorEmitter
+
+_SMALL_GRID = 24_000  # rough cycles, below which waking other threads costs more than it saves
+_CHUNKS_PER_RANGE = 16
+_MOST_RANGES = 64
+_SPINS = 4000  # before an idle thread sleeps
+_POLLS_PER_SIGNAL_CHECK = 128
+_OPEN = 1 << 32  # in `Settings.gate`, whose low half counts the threads that are inside
+
+
+class _Job(ctypes.Structure):
+    """A launch. `counters` points at the next program of each range, a cache line apart."""
+
+    _fields_ = abi.words("context", "slots", "x", "y", "z", "total", "begin", "span", "ranges", "chunk", "counters", "status", "active", "extras")  # fmt: skip
+
+
+class _Worker(ctypes.Structure):
+    _fields_ = abi.words("fuel", "burnt", "job", "launches", "polls", "last_seen")
+
+
+_DECLARATIONS = f"""
+@settings = global [{ctypes.sizeof(Settings)} x i8] zeroinitializer, align 64
+@sleepers = internal global [{MOST_THREADS} x [2 x i64]] zeroinitializer, align 64
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare i32 @yield_thread()
+declare i64 @PyThread_start_new_thread(ptr, ptr)
+declare ptr @PyThread_allocate_lock()
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare void @PyThread_release_lock(ptr)
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
+declare i32 @PyErr_CheckSignals()
+declare void @PyErr_Fetch(ptr, ptr, ptr)
+"""
+
+
+class _Function(VectorEmitter):
+    """Records are arrays of i64, named by the fields of a ctypes structure. Every access to one is atomic."""
+
+    def __init__(self, pause: str) -> None:
+        super().__init__()
+        self._pause = pause
+        self.settings = self.symbol("settings")
+
+    def symbol(self, name: str) -> Reg:
+        return Reg(self, "ptr", f"@{name}")
+
+    def field(self, record: Reg, field: ctypes._CField | int) -> Reg:
+        return self.advance(record, 1, field if isinstance(field, int) else field.offset)
+
+    def get(self, record: Reg, field: ctypes._CField | int = 0, type: str = "i64") -> Reg:
+        return self.effect(type, f"load atomic {type}, {self.field(record, field)} seq_cst, align 8")
+
+    def set(self, record: Reg, field: ctypes._CField | int, value: Reg | int) -> None:
+        value = value if isinstance(value, Reg) else self.i64(value)
+        self.effect("void", f"store atomic {value}, {self.field(record, field)} release, align 8")
+
+    def update(self, fn: str, record: Reg, field: ctypes._CField | int, value: Reg | int) -> Reg:
+        value = value if isinstance(value, Reg) else self.i64(value)
+        return self.effect("i64", f"atomicrmw {fn} {self.field(record, field)}, {value} seq_cst")
+
+    def set_if_zero(self, record: Reg, field: ctypes._CField, value: Reg) -> Reg:
+        pair = self.effect("{i64, i1}", f"cmpxchg {self.field(record, field)}, i64 0, {value} seq_cst seq_cst")
+        return self.pure("i1", f"extractvalue {pair}, 1")
+
+    def holds(self, record: Reg, field: ctypes._CField) -> Reg:
+        return self.icmp("ne", self.get(record, field), 0)
+
+    def leave_if(self, condition: Reg, result: Reg | int = 0) -> None:
+        with self.when(condition):
+            self.leave(result)
+
+    def leave(self, result: Reg | int = 0) -> None:
+        self.lines.append(f"ret {result if isinstance(result, Reg) else self.i64(result)}")
+        self.start(self.fresh("unreached"))
+
+    def until(self, step: Callable[[Reg], Reg]) -> None:
+        """Calls `step` with the number of earlier trips until it gives true."""
+        self.repeat(self.const("i1", 1), [self.i64(0)], lambda state: (~step(state[0]), [state[0] + 1]))
+
+    def pause(self) -> None:
+        if self._pause:
+            self.effect("void", self._pause)
+
+    def worker(self, job: Reg, launches: Reg) -> Reg:
+        worker = self.alloca(f"[{ctypes.sizeof(_Worker)} x i8]")
+        for field, value in zip(_Worker._fields_, (abi.FUEL, 0, job, launches, 0, -1), strict=True):
+            self.set(worker, getattr(_Worker, field[0]), value)
+        return worker
+
+
+class _Module:
+    def __init__(self, triple: str) -> None:
+        self.text = [_DECLARATIONS]
+        is_arm = triple.startswith(("aarch64", "arm64"))
+        hint = "call void @llvm.aarch64.hint(i32 1)" if is_arm else ""
+        self._pause = "call void @llvm.x86.sse2.pause()" if triple.startswith("x86") else hint
+
+    @contextlib.contextmanager
+    def function(self, name: str, *types: str, exported: bool = False) -> Iterator[tuple[_Function, list[Reg]]]:
+        """Every function gives an i64, which callers that expect nothing ignore."""
+        f = _Function(self._pause)
+        args = [Reg(f, type, f"%arg{position}") for position, type in enumerate(types)]
+        yield f, args
+        start = f"define {'' if exported else 'internal '}i64 @{name}({', '.join(map(str, args))}) nounwind {{"
+        self.text += [start, f.body(), "ret i64 0", "}"]
+
+
+def source(triple: str) -> str:
+    module = _Module(triple)
+    for define in (_drain, _poll, _fail, _wait, _own_threads, _openmp_threads, _run):
+        define(module)
+    return "\n".join(module.text)
+
+
+def _drain(module: _Module) -> None:
+    """drain(job, home, launches, budget) runs programs until none is left, or what is left would burn over `budget`."""
+    with module.function("drain", "ptr", "i64", "i64", "i64") as (f, (job, home, launches, budget)):
+        context, worker = f.get(job, _Job.context, "ptr"), f.worker(job, launches)
+        size, ranges, chunk = f.get(context, Context.scratch_bytes), f.get(job, _Job.ranges), f.get(job, _Job.chunk)
+        memory = f.branch(
+            f.icmp("eq", size, 0),
+            lambda: [Reg(f, "ptr", "null")],
+            lambda: [f.call("ptr", "@malloc", size + CACHE_LINE)],
+        )[0]
+        address = f.convert("ptrtoint", memory, "i64")
+        with f.when(f.icmp("eq", address, 0) & f.icmp("ne", size, 0)):
+            f.set_if_zero(job, _Job.status, f.i64(abi.NO_MEMORY))
+            f.leave()
+        scratch, done = f.as_pointer(address + (CACHE_LINE - 1) & -CACHE_LINE), f.alloca("i64")
+        f.set(done, 0, 0)
+
+        def average_work() -> Reg:
+            burnt = f.get(worker, _Worker.burnt) + abi.FUEL - f.get(worker, _Worker.fuel)
+            return f.arith("udiv", burnt, f.smax(f.get(done), 1))
+
+        def take(counter: Reg, end: Reg) -> Reg:
+            """Runs one chunk. Tells whether to go on to the next range."""
+            first = f.update("add", counter, 0, chunk)
+
+            def run() -> list[Reg]:
+                last = f.smin(first + chunk, end)
+                slots, grid = f.get(job, _Job.slots, "ptr"), f.field(job, _Job.x)
+                f.call("i64", f.get(context, Context.entry, "ptr").ref, worker, slots, scratch, grid, first, last)
+                f.set(done, 0, f.get(done) + (last - first))
+                left = f.smin(end - last, 1 << 20)
+
+                def over_budget() -> list[Reg]:
+                    return [f.icmp("sgt", average_work() * left, budget)]
+
+                return f.branch(
+                    f.icmp("ne", budget, 0) & f.icmp("ne", left, 0), over_budget, lambda: [f.icmp("eq", left, 0)]
+                )
+
+            wanted = f.icmp("slt", first, end) & ~f.holds(job, _Job.status)
+            return f.branch(wanted, run, lambda: [f.const("i1", 1)])[0]
+
+        def visit(step: Reg, _: list[Reg]) -> list[Reg]:
+            which = f.arith("urem", home + step, ranges)
+            end = f.smin(f.get(job, _Job.begin) + (which + 1) * f.get(job, _Job.span), f.get(job, _Job.total))
+            counter = f.advance(f.get(job, _Job.counters, "ptr"), 1, which * CACHE_LINE)
+            with f.when(f.icmp("slt", f.get(counter), end)):
+                f.until(lambda _: take(counter, end))
+            return []
+
+        f.count(f.i64(0), ranges, 1, [], visit)
+        with f.when(f.icmp("ne", launches, 0) & f.holds(context, Context.loops) & f.icmp("ne", f.get(done), 0)):
+            f.set(context, Context.work, average_work())
+        f.call("void", "@free", memory)
+
+    with module.function("extra_thread", "ptr") as (f, (job,)):
+        f.call("i64", "@drain", job, f.i64(0), f.i64(0), f.i64(0))
+        f.update("sub", job, _Job.active, 1)
+
+
+def _poll(module: _Module) -> None:
+    with module.function(abi.POLL, "ptr", "i64", exported=True) as (f, (worker, waiting)):
+        job, polls = f.get(worker, _Worker.job, "ptr"), f.get(worker, _Worker.polls) + 1
+        f.set(worker, _Worker.burnt, f.get(worker, _Worker.burnt) + abi.FUEL - f.get(worker, _Worker.fuel))
+        f.set(worker, _Worker.fuel, abi.FUEL)
+        f.set(worker, _Worker.polls, polls)
+        f.leave_if(f.holds(job, _Job.status), 1)
+        with f.when(f.icmp("ne", waiting, 0)):
+            f.call("i32", "@yield_thread")
+            started = f.get(f.get(job, _Job.counters, "ptr"))
+            stalled = f.icmp("eq", started, f.get(worker, _Worker.last_seen))
+            f.set(worker, _Worker.last_seen, started)
+            room = f.icmp("slt", f.get(job, _Job.active), MOST_THREADS)
+            # `extras` names the program that a new thread is on its way to, so that only one is sent.
+            with f.when(stalled & room & f.icmp("slt", started, f.get(job, _Job.total))):
+                with f.when(f.icmp("ne", f.update("xchg", job, _Job.extras, started), started)):
+                    f.update("add", job, _Job.active, 1)
+                    thread = f.call("i64", "@PyThread_start_new_thread", f.symbol("extra_thread"), job)
+                    with f.when(f.icmp("eq", f.resize(thread, 32), -1)):
+                        f.update("sub", job, _Job.active, 1)
+                        f.set_if_zero(job, _Job.status, f.i64(abi.NO_THREADS))
+        with f.when(f.holds(worker, _Worker.launches) & f.icmp("eq", polls & _POLLS_PER_SIGNAL_CHECK - 1, 0)):
+            state = f.call("i32", "@PyGILState_Ensure")
+            with f.when(f.icmp("ne", f.call("i32", "@PyErr_CheckSignals"), 0)):  # only ever on the main thread
+                f.call(
+                    "void", "@PyErr_Fetch", *(f.field(f.settings, Settings.exception.offset + 8 * k) for k in range(3))
+                )
+                f.set(job, _Job.status, abi.INTERRUPTED)
+            f.call("void", "@PyGILState_Release", state)
+        f.leave(f.resize(f.holds(job, _Job.status), 64))
+
+
+def _fail(module: _Module) -> None:
+    with module.function(abi.FAIL, "ptr", *["i64"] * 4, exported=True) as (f, (worker, *facts)):
+        job, record = f.get(worker, _Worker.job, "ptr"), f.call("ptr", "@malloc", f.i64(32))
+        address = f.convert("ptrtoint", record, "i64")
+        with f.when(f.icmp("eq", address, 0)):
+            f.set_if_zero(job, _Job.status, f.i64(abi.NO_MEMORY))
+            f.leave()
+        for position, fact in enumerate(facts):
+            f.set(record, 8 * position, fact)
+        with f.when(~f.set_if_zero(job, _Job.status, address)):
+            f.call("void", "@free", record)
+
+    with module.function("forget", "ptr", exported=True) as (f, (record,)):
+        f.call("void", "@free", record)
+
+
+def _wait(module: _Module) -> None:
+    """wait(job, counter) returns once the counter is zero. The launching thread calls it, and still heeds Ctrl-C."""
+    with module.function("wait", "ptr", "ptr") as (f, (job, counter)):
+        f.leave_if(f.icmp("eq", f.get(counter), 0))
+        worker = f.worker(job, f.i64(1))
+
+        def look(trips: Reg) -> Reg:
+            f.pause()
+            with f.when(f.icmp("eq", trips & 1023, 1023)):
+                f.call("i32", "@yield_thread")
+                f.call("i64", f"@{abi.POLL}", worker, f.i64(0))
+            return f.icmp("eq", f.get(counter), 0)
+
+        f.until(look)
+
+    with module.function("take_part", "ptr", "i64") as (f, (job, thread)):
+        with f.when(f.icmp("eq", thread, 0)):
+            f.call("i64", "@drain", job, thread, f.i64(1), f.i64(0))
+            f.call("i64", "@wait", job, f.field(job, _Job.active))
+            f.leave()
+        f.update("add", job, _Job.active, 1)
+        f.call("i64", "@drain", job, thread, f.i64(0), f.i64(0))
+        f.update("sub", job, _Job.active, 1)
+
+
+def _own_threads(module: _Module) -> None:
+    """Thread 0 is the launcher's. A sleeper is a lock, and a flag that whoever clears it must release the lock for."""
+    lock, asleep = 0, 8
+
+    with module.function("wake_two", "i64") as (f, (thread,)):  # as a tree, since each takes microseconds
+        for child in (thread * 2 + 1, thread * 2 + 2):
+            with f.when(f.icmp("sle", child, f.get(f.settings, Settings.started))):
+                sleeper = f.advance(f.symbol("sleepers"), 8, child * 2)
+                with f.when(f.icmp("ne", f.get(sleeper, asleep), 0)):
+                    with f.when(f.icmp("ne", f.update("xchg", sleeper, asleep, 0), 0)):
+                        f.call("void", "@PyThread_release_lock", f.get(sleeper, lock, "ptr"))
+
+    with module.function("own_thread", "i64") as (f, (thread,)):
+        settings, sleeper = f.settings, f.advance(f.symbol("sleepers"), 8, thread * 2)
+
+        def serve(_: Reg) -> Reg:
+            epoch = f.get(settings, Settings.epoch)
+            with f.when(f.icmp("sge", f.get(settings, Settings.gate), _OPEN)):
+                f.call("i64", "@wake_two", thread)
+                with f.when(f.icmp("sge", f.update("add", settings, Settings.gate, 1), _OPEN)):
+                    f.call("i64", "@take_part", f.get(settings, Settings.job, "ptr"), thread)
+                f.update("sub", settings, Settings.gate, 1)
+
+            def is_news() -> Reg:
+                return f.icmp("ne", f.get(settings, Settings.epoch), epoch)
+
+            def idle(trips: Reg) -> Reg:
+                f.pause()
+                with f.when(f.icmp("sge", trips, _SPINS)):
+                    f.update("xchg", sleeper, asleep, 1)
+                    cancelled = f.branch(
+                        is_news(),
+                        lambda: [f.icmp("ne", f.update("xchg", sleeper, asleep, 0), 0)],
+                        lambda: [f.const("i1", 0)],
+                    )[0]
+                    with f.when(~cancelled):
+                        f.call("i32", "@PyThread_acquire_lock", f.get(sleeper, lock, "ptr"), f.i32(1))
+                return is_news()
+
+            f.until(idle)
+            return f.const("i1", 0)
+
+        f.until(serve)
+
+    with module.function("on_own_threads", "ptr", "i64") as (f, (job, threads)):
+        settings = f.settings
+
+        def start(thread: Reg) -> None:
+            held = f.call("ptr", "@PyThread_allocate_lock")
+            f.call("i32", "@PyThread_acquire_lock", held, f.i32(1))
+            sleeper = f.advance(f.symbol("sleepers"), 8, thread * 2)
+            f.set(sleeper, lock, held)
+            f.set(sleeper, asleep, 0)
+            f.set(settings, Settings.started, thread)  # if it fails to start, the others do its share
+            f.call("i64", "@PyThread_start_new_thread", f.symbol("own_thread"), f.as_pointer(thread))
+
+        f.each(threads, start, f.get(settings, Settings.started) + 1)
+        f.set(settings, Settings.job, job)
+        f.update("add", settings, Settings.gate, _OPEN)
+        f.update("add", settings, Settings.epoch, 1)
+        f.call("i64", "@wake_two", f.i64(0))
+        f.call("i64", "@take_part", job, f.i64(0))
+        f.update("sub", settings, Settings.gate, _OPEN)
+        f.call("i64", "@wait", job, f.field(settings, Settings.gate))
+
+
+def _openmp_threads(module: _Module) -> None:
+    with module.function("openmp_thread", "ptr") as (f, (job,)):
+        thread = f.call("i32", f.get(f.settings, Settings.omp_get_thread_num, "ptr").ref)
+        f.call("i64", "@take_part", job, f.resize(thread, 64))
+
+
+def _run(module: _Module) -> None:
+    with module.function("run", "ptr", "ptr", "i64", "i64", "i64", exported=True) as (f, (context, slots, x, y, z)):
+        settings, total = f.settings, x * y * z
+        job = f.alloca(f"[{ctypes.sizeof(_Job)} x i8]", CACHE_LINE)
+        counters = f.alloca(f"[{(_MOST_RANGES - 1) * CACHE_LINE} x i8]", CACHE_LINE)
+        waits = f.holds(context, Context.waits)
+        values = (context, slots, x, y, z, total, 0, total, 1, f.select(waits, f.i64(1), total), counters, 0, 0, -1)
+        for field, value in zip(_Job._fields_, values, strict=True):
+            f.set(job, getattr(_Job, field[0]), value)
+        f.set(counters, 0, 0)
+
+        def alone() -> None:
+            f.call("i64", "@take_part", job, f.i64(0))
+            f.leave(f.get(job, _Job.status))
+
+        with f.when(f.icmp("eq", total, 1)):
+            alone()
+        has_team, chosen = f.holds(settings, Settings.GOMP_parallel), f.holds(settings, Settings.threads_are_chosen)
+        threads = f.branch(
+            has_team & ~chosen,
+            lambda: [f.resize(f.call("i32", f.get(settings, Settings.omp_get_max_threads, "ptr").ref), 64)],
+            lambda: [f.get(settings, Settings.threads)],
+        )[0]
+        with f.when(f.icmp("sle", threads, 1)):
+            alone()
+        with f.when(
+            f.icmp("slt", f.smin(total, _SMALL_GRID) * f.smin(f.get(context, Context.work), _SMALL_GRID), _SMALL_GRID)
+        ):
+            with f.when(~f.holds(context, Context.loops) | waits):
+                alone()
+            # The work is only that of the last launch, so keep an eye on it.
+            f.set(job, _Job.chunk, 1)
+            f.call("i64", "@drain", job, f.i64(0), f.i64(1), f.i64(2 * _SMALL_GRID))
+            f.leave_if(f.icmp("sge", f.get(counters), total) | f.holds(job, _Job.status), f.get(job, _Job.status))
+
+        begin = f.get(counters)
+        ranges = f.select(waits, f.i64(1), f.smin(threads, _MOST_RANGES - 1))
+        span = f.arith("udiv", total - begin + ranges - 1, ranges)
+        chunk = f.select(waits, f.i64(1), f.smax(f.arith("udiv", span, _CHUNKS_PER_RANGE), 1))
+        for field, value in ((_Job.begin, begin), (_Job.span, span), (_Job.ranges, ranges), (_Job.chunk, chunk)):
+            f.set(job, field, value)
+        f.each(ranges, lambda which: f.set(f.advance(counters, 1, which * CACHE_LINE), 0, begin + which * span))
+        with f.when(has_team):
+            team = f.resize(threads, 32)
+            f.call(
+                "void",
+                f.get(settings, Settings.GOMP_parallel, "ptr").ref,
+                f.symbol("openmp_thread"),
+                job,
+                team,
+                f.i32(0),
+            )
+            f.call("i64", "@wait", job, f.field(job, _Job.active))
+            f.leave(f.get(job, _Job.status))
+        with f.when(~f.set_if_zero(settings, Settings.busy, f.i64(1))):  # with another Python thread's launch
+            alone()
+        f.call("i64", "@on_own_threads", job, threads)
+        f.call("i64", "@wait", job, f.field(job, _Job.active))
+        f.set(settings, Settings.busy, 0)
+        f.leave(f.get(job, _Job.status))
