@@ -1,1 +1,53 @@
-"""Tilewright: the Triton tile language, compiled to GPUs and CPUs."""
+"""Tilewright: the Triton tile language, compiled to GPUs and CPUs.
+
+    import tilewright as tw
+    import tilewright.language as tl
+
+Names are imported when they are first used, so that importing the package itself costs next to nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_SUBMODULES = ("errors", "kernels", "language", "runtime", "testing")
+_NAMES = {
+    "errors": (
+        *("CompilationError", "CompileTimeAssertionFailure", "InternalError", "KernelError", "LaunchError"),
+        *("OutOfResources", "PTXASError", "TilewrightError", "UnsupportedError"),
+    ),
+    "language.aggregates": ("aggregate",),
+    "language.builtin": ("must_use_result",),
+    "language.function": ("constexpr_function",),
+    "runtime": (
+        *("ASTSource", "CompiledKernel", "Config", "GPUTarget", "JITFunction", "KernelInterface", "MockTensor"),
+        *("TensorDescriptor", "TensorWrapper", "autotune", "compile", "heuristics", "reinterpret", "set_allocator"),
+    ),
+    "runtime.arithmetic": ("cdiv", "next_power_of_2"),
+    "runtime.jit": ("jit",),
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted([*_SUBMODULES, *_HOMES])
+
+if TYPE_CHECKING:
+    from tilewright.errors import *  # noqa: F403
+    from tilewright.runtime import *  # noqa: F403
+    from tilewright.runtime.arithmetic import cdiv as cdiv
+    from tilewright.runtime.arithmetic import next_power_of_2 as next_power_of_2
+    from tilewright.runtime.jit import jit as jit
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

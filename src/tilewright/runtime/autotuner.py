@@ -1,0 +1,273 @@
+"""`@autotune` and `@heuristics`: kernels whose parameters are chosen by measurement, or by rule."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tilewright.errors import LaunchError, OutOfResources, PTXASError
+from tilewright.runtime import environment, timing, tuning, tuning_records
+from tilewright.runtime.config import Config
+from tilewright.runtime.jit import KernelInterface
+from tilewright.runtime.tuning import Search
+
+__all__ = ["Autotuner", "Config", "Heuristics", "OutOfResources", "PTXASError", "autotune", "heuristics"]
+
+_NO_DTYPE = frozenset({int, float, bool, str, type(None)})
+_searching = threading.local()  # `.searches`: this thread's search under way, by the id of its autotuner
+
+
+def _searches() -> dict[int, Search]:
+    return vars(_searching).setdefault("searches", {})
+
+
+class Autotuner(KernelInterface):
+    """Launches `fn` with whichever of `configs` was fastest for the values of the arguments named in `key`."""
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: Sequence[str],
+        configs: Iterable[Config],
+        key: Sequence[str],
+        reset_to_zero: Iterable[str] | None = None,
+        restore_value: Iterable[str] | None = None,
+        pre_hook: Callable[..., object] | None = None,
+        post_hook: Callable[..., object] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = False,
+    ) -> None:
+        self.fn = self.base_fn = fn
+        while hasattr(self.base_fn, "fn"):
+            self.base_fn = self.base_fn.fn
+        self.arg_names, self.keys = arg_names, key
+        self.configs = list(configs or ()) or [Config({})]
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.restore_copies: dict[str, Any] = {}
+        self.user_defined_pre_hook, self.user_defined_post_hook = pre_hook is not None, post_hook is not None
+        self.pre_hook: Callable[..., object] = pre_hook or self._reset_and_save
+        self.post_hook: Callable[..., object] = post_hook or self._put_back
+        pruning = prune_configs_by or {}
+        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k", 1.0)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
+        self.do_bench = do_bench or (timing.do_bench_cudagraph if use_cuda_graph else timing.do_bench)
+        self.cache_results = cache_results
+        self.cache: dict[tuple[Any, ...], Config] = {}
+        self.nargs: dict[str, Any] | None = None
+        self._keys: dict[Hashable, tuple[Any, ...]] = {}  # from a cheap form of a key to the key itself
+        self._first_device: str | None = None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        config = self.best_config = self._choose(args, kwargs) if len(self.configs) > 1 else self.configs[0]
+        settings = config.all_kwargs()
+        if config.pre_hook is not None:
+            config.pre_hook(dict(zip(self.arg_names, args, strict=False)) | kwargs | settings)
+        return self.fn.run(*args, **kwargs, **settings)
+
+    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Compiles every configuration that survives pruning."""
+        from tilewright.runtime.workers import Batch
+
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        try:
+            configs = self.prune_configs(kwargs)
+        finally:
+            self.nargs = None
+        jobs = [functools.partial(self.fn.warmup, *args, **kwargs, **config.all_kwargs()) for config in configs]
+        with Batch() as batch:
+            for job in jobs:
+                batch.start(job)
+            list(batch.finish())
+            return [job() for job in jobs]
+
+    def prune_configs(self, kwargs: Mapping[str, Any]) -> list[Config]:
+        search = _searches().get(id(self))  # `nargs` is shared, and another thread may be tuning too
+        named = dict(zip(self.arg_names, search.args, strict=False)) if search else self.nargs or {}
+        configs = self.configs
+        if self.early_config_prune:
+            configs = list(self.early_config_prune(configs, named, **kwargs) or ())
+            if not configs:
+                raise LaunchError(f"early_config_prune left no configuration of {self.base_fn.__name__} to try")
+        if model := self.perf_model:
+            keep = self.configs_top_k
+            if not isinstance(keep, int) and not (isinstance(keep, float) and 0 < keep <= 1):
+                raise TypeError(f"top_k must be a count, or a fraction up to 1.0, not {keep!r}")
+            keep = max(keep if isinstance(keep, int) else int(keep * len(self.configs)), 1)
+            if len(configs) > keep:
+                configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:keep]
+        return configs
+
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
+        named = dict(zip(self.arg_names, args, strict=False))
+        named.update(kwargs)
+        values = [named[name] for name in self.keys if name in named]
+        arrays = [value for value in named.values() if type(value) not in _NO_DTYPE and hasattr(value, "dtype")]
+        dtypes = [array.dtype for array in arrays]
+        target, place = kwargs.get("target"), getattr(arrays[0], "device", None) if arrays else None
+        quick = *values, *dtypes, target if type(target) is str else None, place if type(place).__hash__ else str(place)
+        try:
+            return self.cache[self._keys[quick]]
+        except KeyError:
+            pass
+        except TypeError:
+            raise LaunchError(f"the autotuner's key, {list(self.keys)}, has values that cannot be hashed") from None
+        search = Search(self, args, kwargs)
+        key = (*values, *map(str, dtypes))
+        device = f"{search.device.name} {search.device.target}"
+        self._first_device = self._first_device or device
+        self._keys[quick] = cache_key = key if device == self._first_device else (*key, device)
+        if cache_key in self.cache:
+            return self.cache[cache_key]
+        _searches()[id(self)], self.nargs = search, dict(zip(self.arg_names, args, strict=False))
+        try:
+            configs = self.prune_configs(kwargs)
+            if search.device.is_capturing(search.stream) or kwargs.get("warmup"):
+                if not kwargs.get("warmup"):
+                    name = self.base_fn.__name__
+                    warnings.warn(f"{name} is captured untuned; launch it once before the capture", stacklevel=3)
+                return search.first_that_fits(configs)
+            config = self.cache[cache_key] = self._tune(search, key, configs)
+            self.pre_hook(search.named | config.all_kwargs(), reset_only=True)
+        finally:
+            _searches().pop(id(self), None)
+            self.nargs = None
+        return config
+
+    def _tune(self, search: Search, key: tuple[Any, ...], configs: list[Config]) -> Config:
+        own_timing = self.do_bench is not timing.do_bench or type(self)._bench is not Autotuner._bench
+        if not own_timing and (len(configs) == 1 or not search.device.has_real_timing):
+            return search.first_that_fits(configs)
+        # Whoever brought their own timer or hooks expects them to run, unless they asked for saved results.
+        plain = not (own_timing or self.user_defined_pre_hook or self.user_defined_post_hook)
+        saving = self.cache_results or environment.flag("CACHE_AUTOTUNING", plain)
+        question = self._question(search, key, configs) if saving else None
+        if question and (record := tuning_records.load(question)):
+            best = next(config for config in configs if str(config) == record[0])
+            if search.admits(best):
+                self.configs_timings = {config: [record[1].get(str(config), math.inf)] for config in configs}
+                return best
+        start = time.perf_counter()
+        measure = (lambda config: self._bench(*search.args, config=config, **search.kwargs)) if own_timing else None
+        best, self.configs_timings = search.best(configs, measure)
+        self.bench_time = time.perf_counter() - start
+        if question:
+            tuning_records.save(question, str(best), tuning.median_times(self.configs_timings))
+        if environment.flag("PRINT_AUTOTUNING"):
+            print(f"Tuned {self.base_fn.__name__} for {key} in {self.bench_time:.2f} s; best config selected: {best}")
+        return best
+
+    def _question(self, search: Search, key: tuple[Any, ...], configs: list[Config]) -> tuning_records.Question | None:
+        function = self.fn
+        while not hasattr(function, "src") and hasattr(function, "fn"):
+            function = function.fn
+        values, candidates = [str(value) for value in key], sorted(map(str, configs))
+        if " at 0x" in repr((values, candidates)) or len(set(candidates)) < len(candidates):
+            return None  # another process could not tell these apart
+        device, source = search.device, getattr(function, "src", "")
+        return tuning_records.Question(self.base_fn.__name__, source, device.name, device.target, values, candidates)
+
+    def _bench(self, *args: Any, config: Config, **meta: Any) -> Any:
+        """Times one configuration with `do_bench`."""
+        search = _searches().get(id(self))
+        if search is None or any(a is not b for a, b in zip(args, search.args, strict=False)) or _differ(meta, search):
+            search = Search(self, args, meta)
+        try:
+            return self.do_bench(functools.partial(search.trial, config), quantiles=tuning.QUANTILES)
+        except tuning.UNSUITABLE:
+            return [math.inf] * len(tuning.QUANTILES)
+
+    def _reset_and_save(self, arguments: Mapping[str, Any], reset_only: bool = False) -> None:
+        for array in self._present(arguments, self.reset_to_zero).values():
+            array.zero_() if hasattr(array, "zero_") else array.fill(0)
+        if not reset_only:
+            saved = self._present(arguments, self.restore_value).items()
+            self.restore_copies = {name: x.clone() if hasattr(x, "clone") else x.copy() for name, x in saved}
+
+    def _put_back(self, arguments: Mapping[str, Any], exception: BaseException | None = None) -> None:
+        copies, self.restore_copies = self.restore_copies, {}
+        for name, array in self._present(arguments, copies).items():
+            array.copy_(copies[name]) if hasattr(array, "copy_") else array.__setitem__(..., copies[name])
+
+    @staticmethod
+    def _present(arguments: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        """The named arrays, detached so that autograd neither records nor refuses what is done to them."""
+        arrays = {name: arguments[name] for name in names if arguments.get(name) is not None}
+        return {name: array.data if hasattr(array, "requires_grad") else array for name, array in arrays.items()}
+
+
+def _differ(kwargs: Mapping[str, Any], search: Search) -> bool:
+    return kwargs.keys() != search.kwargs.keys() or any(kwargs[name] is not search.kwargs[name] for name in kwargs)
+
+
+def autotune(
+    configs: Iterable[Config],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Iterable[str] | None = None,
+    restore_value: Iterable[str] | None = None,
+    pre_hook: Callable[..., object] | None = None,
+    post_hook: Callable[..., object] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Autotuner]:
+    """Tries each of `configs` whenever the arguments named in `key`, or the arrays' types, have new values.
+
+    Arrays that the trials write to are restored, and the result is saved for later runs. docs/autotuning.md describes
+    the other parameters.
+    """
+
+    def decorate(fn: Any) -> Autotuner:
+        if not hasattr(fn, "arg_names"):
+            raise TypeError("@autotune goes above @jit")
+        hooks = reset_to_zero, restore_value, pre_hook, post_hook
+        return Autotuner(
+            fn,
+            fn.arg_names,
+            configs,
+            key,
+            *hooks,
+            prune_configs_by,
+            warmup,
+            rep,
+            use_cuda_graph,
+            do_bench,
+            cache_results,
+        )
+
+    return decorate
+
+
+class Heuristics(KernelInterface):
+    def __init__(self, fn: Any, arg_names: Sequence[str], values: Mapping[str, Callable[..., Any]]) -> None:
+        self.fn, self.arg_names, self.values = fn, arg_names, values
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(self.arg_names, args, strict=False))
+        named.update(kwargs)
+        for name, rule in self.values.items():
+            named[name] = kwargs[name] = rule(named)
+        return self.fn.run(*args, **kwargs)
+
+
+def heuristics(values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> Callable[[Any], Heuristics]:
+    """Computes each parameter in `values` from the other arguments, which its function is given by name."""
+
+    def decorate(fn: Any) -> Heuristics:
+        if not hasattr(fn, "arg_names"):
+            raise TypeError("@heuristics goes above @jit")
+        return Heuristics(fn, fn.arg_names, values)
+
+    return decorate

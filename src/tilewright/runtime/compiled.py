@@ -1,0 +1,230 @@
+"""A compiled kernel, and the last steps of every launch that Python makes."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilewright import targets
+from tilewright.errors import LaunchError, TilewrightError
+from tilewright.language.context import Settings
+from tilewright.runtime import compiler, devices, forking, native, specialize
+from tilewright.runtime.arrays import HOST, Place
+from tilewright.runtime.devices.protocol import Device, Grid, Launch, Program
+from tilewright.runtime.grid import check_grid
+from tilewright.runtime.hooks import LaunchMetadata, hooks
+from tilewright.runtime.options import ArgumentError, GPUTarget, gpu_target, parse_options, target_name
+from tilewright.runtime.source import ASTSource
+from tilewright.targets.binary import Options
+
+
+class KernelMetadata(NamedTuple):
+    name: str
+    hash: str
+    target: GPUTarget
+    shared: int
+    num_warps: int  # as asked for; `threads` is what is launched
+    num_stages: int
+    num_ctas: int
+    threads: int
+    maxnreg: int | None
+    debug: bool
+    enable_fp_fusion: bool
+    launch_pdl: bool
+    launch_cooperative_grid: bool
+    cluster_dims: tuple[int, int, int] = (1, 1, 1)
+
+
+class _Loaded:
+    """What belongs to this process alone. It pickles as a fresh one."""
+
+    def __init__(self) -> None:
+        self.programs: dict[Device, Program] = {}
+        self.relatives: dict[object, CompiledKernel] = {}
+        self.launcher: native.Launcher | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Loaded, ()
+
+
+_loading = threading.RLock()
+
+
+class CompiledKernel:
+    """One specialisation of a kernel, for one target. `kernel[grid](*args)` launches it, constexprs included."""
+
+    def __init__(self, src: ASTSource, target: str, options: Options, settings: Settings) -> None:
+        """`target` is a name that a launch could be given: "sim:sm_90" compiles for sm_90 and runs simulated."""
+        self.src, self.target, self.options, self.settings = src, target, options, settings
+        self.hash, self.interface, self.binary = compiler.build(src, target.removeprefix("sim:"), options, settings)
+        binary = self.binary
+        self.name, self.kernel, self.remarks = binary.name, binary.image, binary.remarks
+        self.asm: dict[str, Any] = dict(binary.asm)
+        if binary.image:
+            self.asm[targets.back_end(binary.target).image_kind] = binary.image
+        shared = {name: value for name, value in vars(options).items() if name in KernelMetadata._fields}
+        self.metadata = KernelMetadata(
+            self.name, self.hash, gpu_target(target), binary.shared_bytes, threads=binary.threads, **shared
+        )
+        self.packed_metadata = options.num_warps, options.num_ctas, binary.shared_bytes
+        self.n_regs, self.n_spills = binary.registers, binary.spill_bytes and binary.spill_bytes // 4
+        self.module: int | None = None
+        self.function: int | None = None
+        self._loaded = _Loaded()
+        if hooks.compiled_hook:
+            hooks.compiled_hook(self)
+
+    def __repr__(self) -> str:
+        return f"<CompiledKernel {self.name} for {self.target}>"
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """The arguments through which the kernel may read memory."""
+        return self._arguments_at(self.interface.read)
+
+    @property
+    def writes(self) -> frozenset[str]:
+        """The arguments through which the kernel may write to memory."""
+        return self._arguments_at(self.interface.written)
+
+    def _arguments_at(self, positions: frozenset[int]) -> frozenset[str]:
+        owners = [name for name, held in self.src.arguments.items() for _ in specialize.parameters(held)]
+        return frozenset(owners[at] for at in positions)
+
+    def program(self, device: Device) -> Program:
+        programs = self._loaded.programs
+        if device not in programs:
+            with forking.postponed(), _loading:
+                if device not in programs:
+                    try:
+                        program = device.load(self.binary, self.interface.params)
+                    except TilewrightError as error:
+                        error.span = error.span or self.src.fn.span
+                        raise
+                    if program.registers is not None:
+                        self.n_regs, self.n_spills = program.registers, (program.spill_bytes or 0) // 4
+                    self.module, self.function = getattr(program, "module", None), program.handle
+                    programs[device] = program
+        return programs[device]
+
+    def _init_handles(self) -> None:
+        """Loads the kernel on the current device, which also settles `n_regs` and `n_spills`."""
+        self.program(self._device(None))
+
+    def _device(self, place: Place | None) -> Device:
+        place = place or devices.current_place(self.target)
+        usual = devices.device_for(place)
+        return usual if usual.target == self.target else devices.open_device(place, self.target)
+
+    def launch_metadata(self, grid: Sequence[int], stream: int, *args: Any) -> LaunchMetadata | None:
+        if hooks.launch_enter_hook is None and hooks.launch_exit_hook is None:
+            return None
+        own = getattr(self.src.fn, "launch_metadata", None)
+        more = own and functools.partial(own, grid, self.metadata, dict(zip(self.src.arguments, args, strict=False)))
+        return LaunchMetadata({"name": self.name, "function": self.function, "stream": stream}, more)
+
+    def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
+        x, y, z = check_grid(grid)
+
+        def launch(*args: Any, stream: int | None = None) -> None:
+            metadata = self.launch_metadata(grid, stream or 0, *args)
+            watchers = hooks.launch_enter_hook, hooks.launch_exit_hook
+            self.run(x, y, z, stream, None, None, metadata, *watchers, *args)
+
+        return launch
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        """`run(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *args)`"""
+        if self._loaded.launcher is None:
+            self._loaded.launcher = native.Launcher(self._run, has_preamble=True)
+            self._loaded.launcher.go_native()  # now, since callers keep what they get
+        return self._loaded.launcher.entry
+
+    def _run(self, *everything: Any) -> None:
+        (*grid, stream, _, _, metadata, enter, leave), args = everything[:9], everything[9:]
+        described = self.src.arguments
+        names = list(described)
+        if len(args) != len(names):  # older callers leave the constexprs out
+            names = [name for name in names if specialize.is_passed(described[name])]
+        if len(args) != len(names):
+            raise ArgumentError(f"{self.name} takes {len(described)} arguments, not {len(args)}", self.src.fn.span)
+        call = specialize.rebind(described, dict(zip(names, args, strict=True)))
+        fitting = self._relative(call.descriptions)
+        if fitting.writes_to_overlap(call):
+            fitting = self._relative(specialize.without_disjointness(call.descriptions))
+        device = self._device(call.place())
+        fitting.launch(device, check_grid(grid), call, stream, metadata, enter, leave)
+        if self._loaded.launcher and not (enter or leave):
+            constants = [not specialize.is_passed(described[name]) for name in names]
+            self._loaded.launcher.remember(native.Seen(args, (), names, constants, {}, call, device, fitting))
+
+    def _relative(self, descriptions: Mapping[str, Any]) -> CompiledKernel:
+        """The same kernel for arguments that break this one's assumptions, some of which Triton does not make."""
+        if descriptions == self.src.arguments:
+            return self
+        key = specialize.identity(tuple(descriptions.values()))
+        if key not in self._loaded.relatives:
+            source = ASTSource.from_descriptions(self.src.fn, descriptions)
+            self._loaded.relatives[key] = CompiledKernel(source, self.target, self.options, self.settings)
+        return self._loaded.relatives[key]
+
+    def writes_to_overlap(self, call: specialize.Call) -> bool:
+        return writes_to_overlap(self.interface, call, call.overlaps())
+
+    def launch(
+        self,
+        device: Device,
+        grid: Grid,
+        call: specialize.Call,
+        stream: int | None,
+        metadata: LaunchMetadata | None = None,
+        enter: Callable[[Any], object] | None = None,
+        leave: Callable[[Any], object] | None = None,
+    ) -> None:
+        for axis, (extent, most) in enumerate(zip(grid, device.largest_grid, strict=True)):
+            if extent > most:
+                problem = f"the grid has {extent} programs along axis {axis}, and {device.name} allows {most}"
+                raise LaunchError(problem, self.src.fn.span)
+        for at, leaf in enumerate(call.leaves):
+            if (array := call.arrays.get(leaf.name)) is None:
+                continue
+            if not array.has_memory:
+                raise LaunchError(f"{leaf.name} has a shape but no memory behind it", self.src.fn.span)
+            if array.read_only and at in self.interface.written:
+                raise LaunchError(f"{leaf.name} is read-only, and the kernel writes to it", self.src.fn.span)
+        program = self.program(device)
+        if enter:
+            enter(metadata)
+        if all(grid):
+            program.launch(Launch(grid, call.values, call.arrays, stream_for(call, device, stream)))
+        if leave:
+            leave(metadata)
+
+
+def writes_to_overlap(interface: compiler.Interface, call: specialize.Call, pairs: list[tuple[str, str]]) -> bool:
+    written = {call.leaves[at].name for at in interface.written}
+    return any(first in written or second in written for first, second in pairs)
+
+
+def stream_for(call: specialize.Call, device: Device, chosen: int | None = None) -> int:
+    """The stream on which the arrays' framework would put its own next operation."""
+    if chosen is not None or device.place == HOST:
+        return chosen or 0
+    ask = next((array.stream for array in call.arrays.values() if array.stream), None)
+    return ask(device.place.ordinal) if ask else device.current_stream()
+
+
+def compile(src: ASTSource, target: GPUTarget | str | None = None, options: Any = None) -> CompiledKernel:
+    """Compiles for `target`, which need not be present, or by default for the current device."""
+    if not isinstance(src, ASTSource):
+        raise TypeError(f"compile takes an ASTSource, not {type(src).__name__}")
+    device = devices.device_for(devices.current_place()) if target is None else None
+    name = device.launch_target if device else target_name(target)
+    given = dict(options if isinstance(options, Mapping) else vars(options) if options else {})
+    parsed, settings = parse_options(given, name)
+    if device or name == "cpu" or name.startswith("sim:"):
+        parsed = (device or devices.open_device(HOST, name)).adjust(parsed)
+    return CompiledKernel(src, name, parsed, settings)

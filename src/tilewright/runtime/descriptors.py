@@ -1,0 +1,72 @@
+"""Tensor descriptors made on the host, and the allocator that Triton asks for to make them on the device."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import LaunchError
+from tilewright.runtime.arrays import read_array
+
+ALIGNMENT = 16  # bytes
+
+
+class DescriptorError(LaunchError, ValueError, AssertionError):
+    """A tensor descriptor breaks the rules. Code written for Triton expects an AssertionError."""
+
+
+@dataclasses.dataclass
+class TensorDescriptor:
+    """An array that a kernel reads and writes in blocks of `block_shape`. Strides count elements."""
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    padding: str = "zero"
+    round_f32_to_tf32: bool = False
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    @classmethod
+    def from_tensor(
+        cls, tensor: Any, block_shape: Sequence[int], padding: str = "zero", round_f32_to_tf32: bool = False
+    ) -> TensorDescriptor:
+        strides = tensor.stride() if hasattr(tensor, "stride") else [step // tensor.itemsize for step in tensor.strides]
+        return cls(tensor, tensor.shape, strides, block_shape, padding, round_f32_to_tf32)
+
+    def check(self) -> None:
+        """Launches check again, since autotuning hooks change `block_shape`."""
+        base, rank = read_array(self.base), len(self.shape)
+        if base is None:
+            raise DescriptorError(f"a tensor descriptor's base must be an array, not {type(self.base).__name__}")
+        strides = [operator.index(stride) for stride in self.strides]
+        if not 1 <= rank == len(strides) == len(self.block_shape):
+            problem = f"shape, strides and block shape differ in rank: {rank}, {len(strides)}, {len(self.block_shape)}"
+        elif strides[-1] != 1:
+            problem = f"last stride must be 1, not {strides[-1]}"
+        elif base.address % ALIGNMENT:
+            problem = f"base must be aligned to {ALIGNMENT} bytes"
+        elif any(stride * base.dtype.ir.size % ALIGNMENT or stride < 0 for stride in strides[:-1]):
+            problem = f"strides must be multiples of {ALIGNMENT} bytes, and {strides} elements of {base.dtype} are not"
+        elif not all(0 <= extent < 2**31 for extent in self.shape):
+            problem = f"shape must fit 32-bit integers, and {list(self.shape)} does not"
+        elif not all(extent > 0 for extent in self.block_shape):
+            problem = f"block shape must be positive, not {list(self.block_shape)}"
+        elif self.padding != "zero" and (self.padding != "nan" or not base.dtype.is_floating()):
+            problem = f'padding must be "zero", or for floats "nan", not {self.padding!r}'
+        else:
+            return
+        raise DescriptorError(f"a tensor descriptor's {problem}")
+
+
+def set_allocator(allocator: Callable[[int, int, int | None], Any]) -> None:
+    """Accepts the allocator that Triton needs for descriptors made inside a kernel.
+
+    Tilewright never calls it: such descriptors become tensor maps at launch, or plain accesses, and need no memory.
+    """
+    if not callable(allocator):
+        raise TypeError(f"an allocator is a function of size, alignment and stream, not {type(allocator).__name__}")

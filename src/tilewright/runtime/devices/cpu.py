@@ -1,0 +1,51 @@
+"""The host's own cores."""
+
+from __future__ import annotations
+
+import dataclasses
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilewright import ir
+from tilewright.runtime import environment
+from tilewright.runtime.devices.protocol import Device, Launch, NativeCall, Program, argument_slots
+from tilewright.targets.binary import Binary, Options
+
+
+class Cpu(Device):
+    target = "cpu"
+
+    def __init__(self, target: str | None, ordinal: int) -> None:
+        self.name = f"{_model_name()}, {environment.usable_cores()} cores"
+
+    def adjust(self, options: Options) -> Options:
+        return dataclasses.replace(options, num_warps=4, num_stages=3, num_ctas=1, maxnreg=None)
+
+    def properties(self) -> dict[str, int]:
+        return super().properties() | {"multiprocessor_count": environment.usable_cores()}
+
+    def load(self, binary: Binary, params: Sequence[ir.Element]) -> Program:
+        return CpuProgram(binary, params)
+
+
+class CpuProgram(Program):
+    def __init__(self, binary: Binary, params: Sequence[ir.Element]) -> None:
+        from tilewright.targets.cpu import loader
+
+        self.code, self.params = loader.load(binary), params
+        self.handle = self.code.address
+
+    def launch(self, launch: Launch) -> None:
+        self.code.launch(argument_slots(self.params, launch.values), launch.grid)
+
+    def native_call(self) -> NativeCall:
+        return NativeCall("host", (self.code.address, self.code.context), self.code.raise_error)
+
+
+def _model_name() -> str:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    except (OSError, StopIteration):
+        return platform.processor() or platform.machine()

@@ -1,0 +1,240 @@
+"""An NVIDIA GPU. Everything happens in the device's primary context, which PyTorch and CuPy use too."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int, c_uint64, c_void_p
+from typing import Any
+
+from tilewright import ir
+from tilewright.errors import LaunchError, OutOfResources, PTXASError, TilewrightError
+from tilewright.runtime.arrays import Place
+from tilewright.runtime.devices import gpu_abi
+from tilewright.runtime.devices.protocol import Device, Launch, NativeCall, Program, Timer
+from tilewright.targets.binary import Binary, HostNumber, Options
+from tilewright.targets.nvidia import driver as cuda
+from tilewright.targets.nvidia.driver import DeviceAttribute, FunctionAttribute, LaunchAttributeId
+
+DEFAULT_SHARED_LIMIT = 48 << 10  # a kernel must ask for more than this
+_PROPERTIES = {
+    "multiprocessor_count": DeviceAttribute.MULTIPROCESSOR_COUNT,
+    "max_shared_mem": DeviceAttribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+    "max_num_regs": DeviceAttribute.MAX_REGISTERS_PER_BLOCK,
+    "warpSize": DeviceAttribute.WARP_SIZE,
+    "sm_clock_rate": DeviceAttribute.CLOCK_RATE,
+    "mem_clock_rate": DeviceAttribute.MEMORY_CLOCK_RATE,
+    "mem_bus_width": DeviceAttribute.GLOBAL_MEMORY_BUS_WIDTH,
+}
+
+
+class CudaDevice(Device):
+    largest_grid = gpu_abi.LARGEST_GRID
+
+    def __init__(self, target: str | None, ordinal: int) -> None:
+        self.driver, self.place = cuda.open_driver(), Place("cuda", ordinal)
+        self.handle = self.driver.query(c_int, "cuDeviceGet", ordinal)
+        self.name = self.driver.device_name(self.handle)
+        major, minor = DeviceAttribute.COMPUTE_CAPABILITY_MAJOR, DeviceAttribute.COMPUTE_CAPABILITY_MINOR
+        self.capability = 10 * self.attribute(major) + self.attribute(minor)
+        self.target = target or f"sm_{self.capability}"
+        if int(self.target.rpartition("_")[2]) > self.capability:
+            raise LaunchError(f"code for {self.target} cannot run on {self.name}, which is sm_{self.capability}")
+        self.multiprocessors = self.attribute(DeviceAttribute.MULTIPROCESSOR_COUNT)
+        self.shared_limit = self.attribute(DeviceAttribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+
+    @functools.cached_property
+    def context(self) -> int:
+        return self.driver.query(c_void_p, "cuDevicePrimaryCtxRetain", self.handle)
+
+    def attribute(self, attribute: DeviceAttribute) -> int:
+        return self.driver.query(c_int, "cuDeviceGetAttribute", attribute, self.handle)
+
+    def call(self, name: str, *args: object) -> None:
+        with self.driver.inside(self.context):
+            self.driver.call(name, *args)
+
+    def query(self, result_type: Any, name: str, *args: object) -> Any:
+        with self.driver.inside(self.context):
+            return self.driver.query(result_type, name, *args)
+
+    def adjust(self, options: Options) -> Options:
+        if self.target != f"sm_{self.capability}":
+            return options  # older code keeps its own target's limits, and `load` checks them
+        return dataclasses.replace(options, shared_limit=self.shared_limit)
+
+    def properties(self) -> dict[str, int]:
+        return {name: self.attribute(attribute) for name, attribute in _PROPERTIES.items()}
+
+    def load(self, binary: Binary, params: Sequence[ir.Element]) -> Program:
+        with self.driver.inside(self.context):
+            return CudaProgram(self, binary, params)
+
+    def current_stream(self) -> int:
+        torch = _torch_on_cuda()
+        return torch._C._cuda_getCurrentRawStream(self.place.ordinal) if torch else 0
+
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        self.call("cuStreamIsCapturing", stream, ctypes.byref(status))
+        return status.value != 0
+
+    def synchronize(self) -> None:
+        self.call("cuCtxSynchronize")
+
+    def allocate(self, size: int) -> tuple[object, int]:
+        if torch := _torch_on_cuda():  # its allocator may be holding all of the device's free memory
+            tensor = torch.empty(size, dtype=torch.uint8, device=str(self.place))
+            return tensor, tensor.data_ptr()
+        owner, address = _Allocation(), self.query(c_uint64, "cuMemAlloc_v2", max(size, 1))
+        weakref.finalize(owner, self._free, address).atexit = False
+        return owner, address
+
+    def _free(self, address: int) -> None:
+        with contextlib.suppress(TilewrightError):  # the context may be lost, and the memory with it
+            self.call("cuMemFree_v2", address)
+
+    def copy(self, destination: int, source: int, size: int, stream: int = 0) -> None:
+        if size:
+            self.call("cuMemcpyAsync", destination, source, size, stream)
+
+    def timer(self, stream: int) -> Timer:
+        return EventTimer(self, stream)
+
+    @functools.cached_property
+    def spare_memory(self) -> tuple[object, int]:
+        return self.allocate(256)
+
+    def encode_tensor_map(self, element_bytes: int, address: int, *layout: Any) -> bytes:
+        space = ctypes.create_string_buffer(cuda.TENSOR_MAP_BYTES + cuda.TENSOR_MAP_ALIGNMENT)
+        aligned = ctypes.addressof(space) + -ctypes.addressof(space) % cuda.TENSOR_MAP_ALIGNMENT
+        # An empty array has no address, and a tensor map must have one.
+        self.driver.encode_tensor_map(aligned, element_bytes, address or self.spare_memory[1], *layout)
+        return ctypes.string_at(aligned, cuda.TENSOR_MAP_BYTES)
+
+
+class _Allocation:
+    pass
+
+
+def _torch_on_cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+class CudaProgram(Program):
+    """Modules are never unloaded: a captured graph may hold their kernels for as long as the process lives."""
+
+    def __init__(self, device: CudaDevice, binary: Binary, params: Sequence[ir.Element]) -> None:
+        self.device, self.binary, self.params = device, binary, params
+        if binary.shared_bytes > device.shared_limit:
+            raise OutOfResources(binary.shared_bytes, device.shared_limit, "shared memory")
+        self.module = self._load_module()
+        self.handle = device.query(c_void_p, "cuModuleGetFunction", self.module, binary.name.encode())
+        self.registers = self._attribute(FunctionAttribute.NUM_REGS)
+        self.spill_bytes = self._attribute(FunctionAttribute.LOCAL_SIZE_BYTES)
+        if binary.threads > (most := self._attribute(FunctionAttribute.MAX_THREADS_PER_BLOCK)):
+            raise OutOfResources(binary.threads, most, "threads")
+        shared = binary.shared_bytes + self._attribute(FunctionAttribute.SHARED_SIZE_BYTES)
+        if shared > device.shared_limit:
+            raise OutOfResources(shared, device.shared_limit, "shared memory")
+        if shared > DEFAULT_SHARED_LIMIT:
+            more = FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+            device.call("cuFuncSetAttribute", self.handle, more, binary.shared_bytes)
+
+        wanted = [LaunchAttributeId.COOPERATIVE] if binary.extra.get("launch_cooperative_grid") else []
+        if binary.extra.get("launch_pdl") and device.capability >= 90:
+            wanted.append(LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION)
+        self.attributes = (cuda.LaunchAttribute * len(wanted))(*[(name, (1,)) for name in wanted])
+
+    def _load_module(self) -> int:
+        if self.binary.image:
+            with contextlib.suppress(cuda.CudaError):  # made by too new an assembler, or for an older card
+                return self.device.driver.load_module(self.binary.image)
+        try:
+            return self.device.driver.load_module(self.binary.asm["ptx"].encode())
+        except cuda.CudaError as error:
+            raise PTXASError(f"the driver could not load {self.binary.name}: {error}") from None
+
+    def _attribute(self, attribute: FunctionAttribute) -> int:
+        return self.device.driver.query(c_int, "cuFuncGetAttribute", attribute, self.handle)
+
+    def launch(self, launch: Launch) -> None:
+        device, binary = self.device, self.binary
+        with device.driver.inside(device.context):
+            blocks, parameters = gpu_abi.blocks_and_parameters(
+                binary, self.params, launch, device.multiprocessors, device.encode_tensor_map
+            )
+            pointers = ctypes.cast((ctypes.c_char_p * len(parameters))(*parameters), ctypes.POINTER(c_void_p))
+            shape = blocks, (binary.threads, 1, 1), binary.shared_bytes
+            config = cuda.LaunchConfig(*shape, launch.stream, self.attributes, len(self.attributes))
+            device.driver.call("cuLaunchKernelEx", config, self.handle, pointers, None)
+
+    def native_call(self) -> NativeCall:
+        device, binary, driver = self.device, self.binary, self.device.driver
+        functions = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent"
+        words = [*map(driver.address, functions), device.context, self.handle, binary.threads, binary.shared_bytes]
+        words += ctypes.addressof(self.attributes), len(self.attributes)
+        words += device.multiprocessors * binary.resident_blocks, len(binary.tensor_maps)
+        for recipe in binary.tensor_maps:
+            words += len(recipe.box), cuda.TENSOR_MAP_TYPES[recipe.element_bytes]
+            words += cuda.TENSOR_MAP_SWIZZLES[recipe.swizzle_bytes], cuda.TENSOR_MAP_L2_128_BYTES, *recipe.box
+            for number in (recipe.address, *recipe.extents, *recipe.strides):
+                words += _number_words(number)
+
+        def raise_error(status: int) -> None:
+            raise driver.error("cuLaunchKernelEx", status)
+
+        return NativeCall("cuda", words, raise_error)
+
+
+def _number_words(number: HostNumber) -> list[int]:
+    words = [len(number.terms)]
+    for coefficient, factors in number.terms:
+        words += coefficient, len(factors), *factors
+    return words
+
+
+class EventTimer(Timer):
+    """Times on the device, with the L2 cache emptied before each sample.
+
+    Emptying it also keeps the device busy while the host prepares the launch, so host time stays out of the sample.
+    """
+
+    FLUSH_BYTES = 256 << 20
+
+    def __init__(self, device: CudaDevice, stream: int) -> None:
+        super().__init__()
+        self.device, self.stream = device, stream
+        self.flush_memory = device.allocate(self.FLUSH_BYTES)
+
+    def sample(self, call: Callable[[], object]) -> None:
+        start, end = (self.device.query(c_void_p, "cuEventCreate", 0) for _ in range(2))
+        try:
+            with self.device.driver.inside(self.device.context):
+                self.device.driver.call("cuMemsetD8Async", self.flush_memory[1], 0, self.FLUSH_BYTES, self.stream)
+                self.device.driver.call("cuEventRecord", start, self.stream)
+                call()
+                self.device.driver.call("cuEventRecord", end, self.stream)
+        except BaseException:
+            with contextlib.suppress(TilewrightError):
+                self._destroy(start, end)
+            raise
+        self.samples.append((start, end))
+
+    def milliseconds(self) -> list[float]:
+        times = []
+        for start, end in super().milliseconds():  # type: ignore[misc]
+            self.device.call("cuEventSynchronize", end)
+            times.append(self.device.query(c_float, "cuEventElapsedTime", start, end))
+            self._destroy(start, end)
+        return times
+
+    def _destroy(self, *events: int) -> None:
+        for event in events:
+            self.device.call("cuEventDestroy_v2", event)

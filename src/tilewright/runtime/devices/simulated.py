@@ -1,0 +1,55 @@
+"""An NVIDIA GPU simulated on the host, for targets such as "sim:sm_90"."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from tilewright import ir, simulator
+from tilewright.errors import KernelError, Span
+from tilewright.runtime.devices import gpu_abi
+from tilewright.runtime.devices.interpreted import regions
+from tilewright.runtime.devices.protocol import Device, Launch, Program
+from tilewright.targets.binary import Binary, Options
+
+MULTIPROCESSORS = 2  # few, so that persistent kernels go round their loops even on small grids
+
+
+class SimulatedGpu(Device):
+    largest_grid = gpu_abi.LARGEST_GRID
+    has_real_timing = False
+
+    def __init__(self, target: str, ordinal: int) -> None:
+        self.name, self.target = target, target.removeprefix("sim:")
+
+    @property
+    def launch_target(self) -> str:
+        return self.name
+
+    def adjust(self, options: Options) -> Options:
+        return dataclasses.replace(options, assemble=False)
+
+    def properties(self) -> dict[str, int]:
+        return super().properties() | {"multiprocessor_count": MULTIPROCESSORS}
+
+    def load(self, binary: Binary, params: Sequence[ir.Element]) -> Program:
+        return SimulatedProgram(binary, params)
+
+
+class SimulatedProgram(Program):
+    def __init__(self, binary: Binary, params: Sequence[ir.Element]) -> None:
+        self.binary, self.params = binary, params
+
+    def launch(self, launch: Launch) -> None:
+        binary, memory = self.binary, [simulator.Region(*region) for region in regions(launch)]
+        seed = int(os.environ.get("TILEWRIGHT_SIM_SEED") or 0)
+        try:
+            blocks, parameters = gpu_abi.blocks_and_parameters(
+                binary, self.params, launch, MULTIPROCESSORS, simulator.encode_tensor_map
+            )
+            shape = blocks, binary.threads, binary.shared_bytes
+            simulator.run_ptx(binary.asm["ptx"], binary.name, *shape, parameters, memory, seed=seed)
+        except simulator.SimulationError as error:
+            span = Span(error.file, error.line) if error.file and error.line else None
+            raise KernelError(f"{error.kind}: {error.message}", span) from error

@@ -1,0 +1,61 @@
+"""The environment variables that Tilewright reads. Each is read when it is needed, so programs may set them late."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+# Those that can change what a launch does. Remembered launches are valid only while these stay as they were.
+LAUNCH_VARIABLES = (
+    "TILEWRIGHT_TARGET",
+    "TILEWRIGHT_GPU_TARGET",
+    "TILEWRIGHT_DEBUG",
+    "TRITON_DEBUG",
+    "TRITON_INTERPRET",
+    "TRITON_F32_DEFAULT",
+    "TRITON_DEFAULT_FP_FUSION",
+)
+ALIAS_VARIABLE = "TILEWRIGHT_ALIAS"  # "1" while `import triton` gives Tilewright
+
+
+def _both(ours: str | None, tritons: str | None) -> str | None:
+    return (tritons or ours) if os.environ.get(ALIAS_VARIABLE) == "1" else (ours or tritons)
+
+
+def setting(name: str) -> str | None:
+    """TILEWRIGHT_<name> or TRITON_<name>. Under the alias the second wins."""
+    return _both(os.environ.get(f"TILEWRIGHT_{name}"), os.environ.get(f"TRITON_{name}"))
+
+
+def is_true(text: str | None, default: bool = False) -> bool:
+    return text.lower() in ("1", "true", "on", "yes", "y") if text else default
+
+
+def flag(name: str, default: bool = False) -> bool:
+    return is_true(setting(name), default)
+
+
+def interpreting() -> bool:
+    return is_true(os.environ.get("TRITON_INTERPRET"))
+
+
+def host_target() -> str:
+    return _both(os.environ.get("TILEWRIGHT_TARGET"), "interpreter" if interpreting() else None) or "cpu"
+
+
+def gpu_target() -> str | None:
+    """None leaves the choice to the device."""
+    return _both(os.environ.get("TILEWRIGHT_GPU_TARGET"), "interpreter" if interpreting() else None)
+
+
+def cache_directory() -> Path:
+    tritons = os.environ.get("TRITON_CACHE_DIR")
+    if chosen := _both(os.environ.get("TILEWRIGHT_CACHE_DIR"), tritons and os.path.join(tritons, "tilewright")):
+        return Path(os.path.expanduser(chosen))
+    if home := os.environ.get("TRITON_HOME"):
+        return Path(home, ".triton", "cache", "tilewright")
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tilewright")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

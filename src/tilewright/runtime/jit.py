@@ -1,0 +1,228 @@
+"""`@jit`, and what `kernel[grid](...)` does the first time that it meets a kind of call.
+
+Later calls of the same kind never come here: `native` remembers the outcome and repeats it without Python.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import MethodType
+from typing import Any, NamedTuple, overload
+
+from tilewright.errors import LaunchError
+from tilewright.language.constants import unwrap
+from tilewright.language.context import Settings
+from tilewright.language.function import ConstexprFunction, KernelParam, TileFunction, constexpr_function
+from tilewright.runtime import compiler, devices, native, specialize
+from tilewright.runtime.arrays import MockTensor, TensorWrapper, reinterpret
+from tilewright.runtime.compiled import CompiledKernel, writes_to_overlap
+from tilewright.runtime.devices import Device
+from tilewright.runtime.grid import check_grid
+from tilewright.runtime.hooks import hooks
+from tilewright.runtime.options import OPTION_NAMES, ArgumentError, parse_options, unknown_keyword
+from tilewright.runtime.source import ASTSource
+
+__all__ = [
+    "ConstexprFunction", "JITFunction", "KernelInterface", "KernelParam", "MockTensor", "TensorWrapper",
+    "constexpr_function", "jit", "reinterpret",
+]  # fmt: skip
+
+_ALSO_OPTIONS = ("num_warps", "num_stages", "num_ctas")  # a parameter with such a name sets the option as well
+
+
+class KernelInterface:
+    """Whatever is launched as `kernel[grid](...)`. Subclasses define `run`."""
+
+    def __class_getitem__(cls, _: object) -> type:
+        return cls
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define run")
+
+    def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
+        """Compiles without launching. A dtype may stand for an array."""
+        return self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)
+
+
+class Prepared(NamedTuple):
+    """A launch that lacks only its grid."""
+
+    arguments: dict[str, Any]  # by name, defaults included
+    call: specialize.Call
+    device: Device
+    kernel: CompiledKernel
+
+
+class JITFunction(TileFunction, KernelInterface):
+    """A tile function that can be launched. Each kind of call compiles its own variant."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        version: object = None,
+        do_not_specialize: Iterable[int | str] | None = None,
+        do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+        debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[[Any], str] | None = None,
+        launch_metadata: Callable[..., dict[str, Any]] | None = None,
+    ) -> None:
+        super().__init__(fn, do_not_specialize, do_not_specialize_on_alignment)
+        self.version, self.debug, self.noinline = version, debug, noinline
+        self._repr, self.launch_metadata = repr, launch_metadata
+        self.pre_run_hooks: list[Callable[..., object]] = []
+        self.used_global_vals: dict[Any, Any] | None = {}  # Inductor saves, clears and restores these two
+        self._hash_lock: object = None
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops the variants that this process holds. The disk cache keeps them."""
+        self.variants: dict[Hashable, CompiledKernel] = {}
+        self._interfaces: dict[Hashable, compiler.Interface] = {}
+        self._launcher = native.Launcher(self._launch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | dict.fromkeys(("variants", "_interfaces", "_launcher"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.forget()
+
+    def repr(self, specialization: object) -> str:
+        """The name that the compiled code gets."""
+        return self._repr(specialization) if self._repr else self.__name__
+
+    def add_pre_run_hook(self, hook: Callable[..., object]) -> None:
+        """`hook` is called before each launch, with the launch's arguments."""
+        self.pre_run_hooks.append(hook)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        nobody_intercepts = type(self).run is _plain_run and "run" not in self.__dict__ and not self.pre_run_hooks
+        if nobody_intercepts and grid is not None:
+            return MethodType(self._launcher.entry, grid)  # the cheapest way to bind a first argument
+        return super().__getitem__(grid)
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        return self.prepare(args, kwargs).kernel if warmup else self._launcher.entry(grid, *args, **kwargs)
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        source_key = self.cache_key
+        arguments, call, device, kernel = self.prepare(args, kwargs)
+        extents = grid(arguments) if callable(grid) else grid
+        try:
+            extents = check_grid(extents)
+        except LaunchError as error:
+            error.span = self.span
+            raise
+        enter, leave = hooks.launch_enter_hook, hooks.launch_exit_hook
+        if enter or leave:
+            metadata = kernel.launch_metadata(extents, device.current_stream(), *arguments.values())
+            kernel.launch(device, extents, call, None, metadata, enter, leave)
+            return kernel
+        kernel.launch(device, extents, call, None)
+        names = [name if name in arguments else None for name in (*self.arg_names[: len(args)], *kwargs)]
+        constants = [name not in self._passed for name in names]
+        written = (*args, *kwargs.values()), tuple(kwargs), names, constants, dict.fromkeys(arguments) | self._defaults
+        self._launcher.remember(native.Seen(*written, call, device, kernel), self, source_key)
+        return kernel
+
+    def prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Prepared:
+        """Finds or compiles the variant that suits these arguments."""
+        try:
+            arguments, given = self.bind(args, kwargs)
+            call = specialize.specialize(self, arguments)
+            device = self.device_for(call, given.pop("target", None))
+            options, settings = parse_options({"debug": self.debug} | given, device.target)
+        except LaunchError as error:
+            error.span = error.span or self.span
+            raise
+        options, descriptions = device.adjust(options), call.descriptions
+        key = self.cache_key, specialize.identity(tuple(descriptions.values())), settings
+        if (pairs := call.overlaps()) and writes_to_overlap(self._interface(key, descriptions, settings), call, pairs):
+            descriptions = specialize.without_disjointness(descriptions)
+        variant = key, descriptions is call.descriptions, options, device
+        if (kernel := self.variants.get(variant)) is None:
+            source = ASTSource.from_descriptions(self, descriptions)
+            kernel = self.variants.setdefault(variant, CompiledKernel(source, device.launch_target, options, settings))
+        return Prepared(arguments, call, device, kernel)
+
+    def _interface(self, key: Hashable, descriptions: dict[str, Any], settings: Settings) -> compiler.Interface:
+        if key not in self._interfaces:
+            self._interfaces[key] = compiler.interface_of(ASTSource.from_descriptions(self, descriptions), settings)
+        return self._interfaces[key]
+
+    @staticmethod
+    def device_for(call: specialize.Call, target: Any) -> Device:
+        target = unwrap(target)
+        if not isinstance(target, str | None):
+            raise ArgumentError(f'a target is a name such as "cpu" or "sm_90", not {target!r}')
+        return devices.device_for(call.place() or devices.current_place(target), target)
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments by name, in the parameters' order, and the launch options."""
+        names = self.arg_names
+        if len(args) > len(names):
+            raise ArgumentError(f"{self.__name__} takes {len(names)} arguments, and was given {len(args)}")
+        given, options = dict(zip(names, args, strict=False)), {}
+        for name, value in kwargs.items():
+            if name in given:
+                raise ArgumentError(f"{self.__name__} was given {name} twice")
+            if name in self.signature.parameters:
+                given[name] = value
+            elif name == "target":
+                options[name] = value
+            elif name not in OPTION_NAMES:
+                raise unknown_keyword(name, names)
+            if name in OPTION_NAMES and (name not in given or name in _ALSO_OPTIONS):
+                options[name] = value
+        given = self._defaults | given
+        if missing := [name for name in names if name not in given]:
+            raise ArgumentError(f"{self.__name__} was not given {', '.join(missing)}")
+        return {name: given[name] for name in names}, options
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {param.name: param.default for param in self.params if param.has_default}
+
+    @functools.cached_property
+    def _passed(self) -> frozenset[str]:
+        """The parameters whose values may change from one launch of a variant to the next."""
+        fixed = {*(param.name for param in self.params if param.is_constexpr), *_ALSO_OPTIONS}
+        return frozenset(name for name in self.arg_names if name not in fixed)
+
+
+_plain_run = JITFunction.run
+
+
+@overload
+def jit(fn: Callable[..., Any]) -> JITFunction: ...
+@overload
+def jit(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
+def jit(  # type: ignore[misc]
+    fn: Callable[..., Any] | None = None,
+    *,
+    version: object = None,
+    repr: Callable[[Any], str] | None = None,
+    launch_metadata: Callable[..., dict[str, Any]] | None = None,
+    do_not_specialize: Iterable[int | str] | None = None,
+    do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+    debug: bool | None = None,
+    noinline: bool | None = None,
+) -> Any:
+    """Makes a function a kernel, which is compiled when it is first launched.
+
+    `do_not_specialize` lists parameters, by name or position, whose values are not to select a variant;
+    `do_not_specialize_on_alignment` those whose divisibility is not to. `debug` keeps the kernel's assertions.
+    """
+
+    def decorate(fn: Callable[..., Any]) -> JITFunction:
+        unspecialized = do_not_specialize, do_not_specialize_on_alignment
+        return JITFunction(fn, version, *unspecialized, debug, noinline, repr, launch_metadata)
+
+    return decorate if fn is None else decorate(fn)

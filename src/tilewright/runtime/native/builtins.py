@@ -1,0 +1,55 @@
+"""Builds the native launcher once per machine, and turns its functions into CPython builtins."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tilewright.runtime import cache, forking
+from tilewright.runtime.native import program, words
+
+ENTRY_POINTS = ("launch", "describe")
+METH_FASTCALL_WITH_KEYWORDS = 0x82
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+def _compile(source: str) -> tuple[bytes, list[str]]:
+    from tilewright.llvm import host
+
+    text, symbols = words.translate(source, vars(program))
+    return host.compile_object(text), symbols
+
+
+def _immortal(value: Any) -> Any:
+    """Builtins refer to their code and their PyMethodDef without owning them, up to the interpreter's last moment."""
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(value)
+    return value
+
+
+@functools.cache
+def _definitions() -> dict[str, _MethodDef]:
+    with forking.postponed():
+        import llvmlite
+
+        from tilewright.llvm import host
+
+        source, translator = (Path(str(module.__file__)).read_text() for module in (program, words))
+        key = cache.digest(source, translator, llvmlite.__version__, sys.version, platform.machine())
+        image, symbols = cache.get_or_build(key, lambda: _compile(source))
+        addresses = {name: ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, name)) for name in symbols}
+        library = _immortal(host.link(image, ENTRY_POINTS, addresses))
+        flags = METH_FASTCALL_WITH_KEYWORDS
+        return _immortal({name: _MethodDef(name.encode(), library[name], flags) for name in ENTRY_POINTS})
+
+
+def bind(name: str, state: tuple[Any, ...]) -> Callable[..., Any]:
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(_definitions()[name]), state, None)

@@ -1,0 +1,495 @@
+"""The native launcher. This is not run by Python: `words` compiles it into two CPython builtins.
+
+It knows nothing about kernels. It reduces a call to a *key* and a list of *items* (the numbers and addresses in it),
+and looks the key up among the *plans* that Python left after earlier calls. A plan says which items go where and what
+to call. With no plan, or with anything unusual, the call goes to Python untouched.
+
+The invariant: two calls with one key must get the same answer from `specialize`. The key may be finer than that needs.
+"""
+
+from __future__ import annotations
+
+from tilewright.runtime.native.words import Word, api, call, int32, load32, stack, store32, to_float32
+
+# CPython's objects, in words. `Launcher` checks that this interpreter is laid out so.
+TYPE, SIZE, FLOAT_VALUE, LIST_ITEMS = 1, 2, 2, 3
+TUPLE_START, BYTES_START = tuple.__basicsize__, bytes.__basicsize__ - 1  # in bytes
+# NumPy's PyArrayObject and DLPack's DLTensor.
+NUMPY_DATA, NUMPY_RANK, NUMPY_SHAPE, NUMPY_STRIDES, NUMPY_DESCR, NUMPY_FLAGS = 2, 3, 4, 5, 7, 8
+NUMPY_WRITEABLE, NUMPY_ITEM_SIZE = 0x400, 5  # the second is a word of the descriptor, from NumPy 2 on
+DL_DATA, DL_DEVICE, DL_RANK_AND_TYPE, DL_SHAPE, DL_STRIDES, DL_OFFSET, DL_WORDS = range(7)
+
+# The tuples that Python builds.
+STATE_SLOW, STATE_FORMS, STATE_READERS, STATE_CHECK_GRID, STATE_PREAMBLE = range(5)
+FORM_KEYWORDS, FORM_CONSTANTS, FORM_NAMES, FORM_DEFAULTS, FORM_PLANS = range(5)
+PLAN_WORDS, PLAN_RESULT, PLAN_GUARDS, PLAN_PROBE, PLAN_STREAM, PLAN_ORDINAL, PLAN_RAISE, PLAN_KEEP = range(8)
+READER_WORDS, READER_FUNCTION = range(2)
+# What comes before the arguments of `CompiledKernel.run`.
+RUN_STREAM, RUN_ENTER_HOOK, RUN_EXIT_HOOK, RUN_PREAMBLE = 3, 7, 8, 9
+
+# A plan's words: these, then a (source, operand) pair for each parameter, then the device's own.
+CALL_KIND, CALL_LARGEST_GRID, CALL_PARAMS, CALL_SOURCES = 0, 1, 4, 5
+HOST_CALL, CUDA_CALL = range(2)
+FROM_ITEM, FROM_DOUBLE_ITEM, FROM_LITERAL = range(3)
+HOST_FUNCTION, HOST_CONTEXT = range(2)
+CU_LAUNCH, CU_ENCODE, CU_GET_CONTEXT, CU_SET_CONTEXT, CU_CONTEXT, CU_FUNCTION, CU_THREADS, CU_SHARED = range(8)
+CU_ATTRIBUTES, CU_ATTRIBUTE_COUNT, CU_RESIDENT_BLOCKS, CU_MAP_COUNT, CU_MAPS = range(8, 13)
+MAP_RANK, MAP_TYPE, MAP_SWIZZLE, MAP_PROMOTION, MAP_BOX = range(5)  # then the address, the extents and the strides
+
+# How to read an object of a given type. The last three also mark, in a key, what comes next.
+BY_DLPACK, BY_NUMPY, BY_PYTHON, BY_EXPANDING, BY_ITEMS, BY_IDENTITY = range(6)
+IS_NONE, IS_BOOL, IS_INT, IS_FLOAT, IS_STRING, IS_ARRAY, IS_OVERLAP = range(6, 13)
+
+# The scratch space of one call.
+SCAN_KEY, SCAN_KEY_SIZE, SCAN_ITEMS, SCAN_ITEM_COUNT, SCAN_RANGES, SCAN_RANGE_COUNT = range(6)
+SCAN_READERS, SCAN_KEEP, SCAN_WORDS = range(6, 9)
+MOST_ITEMS, MOST_MAPS, MOST_KEY_WORDS = 256, 16, 1024
+KEY_SPACE, RANGE_SPACE, POINTER_SPACE = MOST_KEY_WORDS + 8, 2 * MOST_ITEMS, MOST_ITEMS + MOST_MAPS + 3
+MAP_SPACE, LARGEST_INT32 = 16 * MOST_MAPS, 2**31 - 1
+DECLINED = -1  # a status that neither the driver nor the CPU's loader gives
+
+
+def item(sequence: Word, at: Word) -> Word:
+    return (sequence + TUPLE_START)[at]
+
+
+def push(scan: Word, word: Word) -> Word:
+    """`read` leaves room for a few of these."""
+    scan[SCAN_KEY][scan[SCAN_KEY_SIZE]] = word
+    scan[SCAN_KEY_SIZE] += 1
+    return 1
+
+
+def take(scan: Word, value: Word) -> Word:
+    scan[SCAN_ITEMS][scan[SCAN_ITEM_COUNT]] = value
+    scan[SCAN_ITEM_COUNT] += 1
+    return 1
+
+
+def alignment(value: Word) -> Word:
+    """The largest power of two, up to 16, that divides `value`."""
+    return (value | 16) & -(value | 16)
+
+
+def read(scan: Word, value: Word, constant: Word) -> Word:
+    """Adds one argument to the key and the items. Gives 0 if only Python can deal with it."""
+    if scan[SCAN_KEY_SIZE] >= MOST_KEY_WORDS or scan[SCAN_ITEM_COUNT] >= MOST_ITEMS:
+        return 0
+    kind = value[TYPE]
+    if kind == api.PyLong_Type:
+        return read_integer(scan, value, constant)
+    if value == api._Py_NoneStruct:
+        return push(scan, IS_NONE)
+    if kind == api.PyBool_Type or kind == api.PyFloat_Type:
+        push(scan, IS_BOOL if kind == api.PyBool_Type else IS_FLOAT)
+        bits = value == api._Py_TrueStruct if kind == api.PyBool_Type else value[FLOAT_VALUE]
+        return push(scan, bits) if constant else take(scan, bits)
+    if kind == api.PyUnicode_Type:
+        return read_string(scan, value)
+    reader = api.PyDict_GetItem(scan[SCAN_READERS], kind)
+    if not reader:
+        return 0
+    how = item(reader, READER_WORDS) + BYTES_START
+    if how[0] == BY_ITEMS:
+        push(scan, BY_ITEMS)
+        return note_identity(scan, kind) and read_items(scan, value, constant)
+    if how[0] == BY_IDENTITY:
+        push(scan, BY_IDENTITY)
+        return note_identity(scan, value)
+    if how[0] == BY_EXPANDING:
+        return read_expanded(scan, api.PyObject_CallOneArg(item(reader, READER_FUNCTION), value), kind, constant)
+    if constant:
+        return 0
+    if how[0] == BY_DLPACK:
+        return read_dlpack(scan, value, how[1])
+    if how[0] == BY_NUMPY:
+        return read_numpy(scan, value)
+    return read_described(scan, api.PyObject_CallOneArg(item(reader, READER_FUNCTION), value))
+
+
+def read_integer(scan: Word, value: Word, constant: Word) -> Word:
+    overflow = stack(1)
+    number = api.PyLong_AsLongLongAndOverflow(value, overflow)
+    if load32(overflow):
+        return 0
+    if constant:
+        push(scan, IS_INT)
+        return push(scan, number)
+    ranges = (number == 1) | (number < 0) << 1 | (number == int32(number)) << 2 | (number >> 32 == 0) << 3
+    push(scan, IS_INT | ranges << 8 | alignment(number) << 16)
+    return take(scan, number)
+
+
+def read_string(scan: Word, value: Word) -> Word:
+    size = stack(1)
+    text = api.PyUnicode_AsUTF8AndSize(value, size)
+    if not text or scan[SCAN_KEY_SIZE] + (size[0] >> 3) >= MOST_KEY_WORDS:
+        return 0
+    push(scan, IS_STRING | size[0] << 8)
+    start = scan[SCAN_KEY] + 8 * scan[SCAN_KEY_SIZE]
+    start[size[0] >> 3] = 0
+    api.memcpy(start, text, size[0])
+    scan[SCAN_KEY_SIZE] += (size[0] >> 3) + 1
+    return 1
+
+
+def note_identity(scan: Word, value: Word) -> Word:
+    """The plan will keep `value` alive, so that no other object can come to have its address."""
+    if scan[SCAN_KEEP] and int32(api.PyList_Append(scan[SCAN_KEEP], value)):
+        return 0
+    return push(scan, value)
+
+
+def read_items(scan: Word, sequence: Word, constant: Word) -> Word:
+    if scan[SCAN_KEY_SIZE] >= MOST_KEY_WORDS:
+        return 0
+    push(scan, sequence[SIZE])
+    at = 0
+    while at < sequence[SIZE]:
+        value = sequence[LIST_ITEMS][at] if sequence[TYPE] == api.PyList_Type else item(sequence, at)
+        if not read(scan, value, constant):
+            return 0
+        at += 1
+    return 1
+
+
+def read_expanded(scan: Word, parts: Word, kind: Word, constant: Word) -> Word:
+    """`parts` is a pair of tuples that stand for an object: its values, and its constants."""
+    if not parts:
+        return 0
+    push(scan, BY_EXPANDING)
+    known = note_identity(scan, kind) and read_items(scan, item(parts, 0), constant)
+    known = known and read_items(scan, item(parts, 1), 1)
+    api.Py_DecRef(parts)
+    return known
+
+
+def read_dlpack(scan: Word, value: Word, view: Word) -> Word:
+    tensor = stack(DL_WORDS)
+    if int32(call(view, value, tensor)):
+        return 0
+    rank = int32(tensor[DL_RANK_AND_TYPE])
+    if rank and not tensor[DL_STRIDES]:
+        return 0
+    dtype = tensor[DL_RANK_AND_TYPE] >> 32
+    size = ((dtype >> 8 & 255) * (dtype >> 16) + 7) >> 3
+    address = tensor[DL_DATA] + tensor[DL_OFFSET]
+    known = add_strided(scan, address, rank, tensor[DL_SHAPE], tensor[DL_STRIDES], size, size)
+    return known and push(scan, dtype) and push(scan, tensor[DL_DEVICE])
+
+
+def read_numpy(scan: Word, value: Word) -> Word:
+    size = value[NUMPY_DESCR][NUMPY_ITEM_SIZE]
+    rank = int32(value[NUMPY_RANK])
+    known = add_strided(scan, value[NUMPY_DATA], rank, value[NUMPY_SHAPE], value[NUMPY_STRIDES], 1, size)
+    return known and note_identity(scan, value[NUMPY_DESCR]) and push(scan, value[NUMPY_FLAGS] & NUMPY_WRITEABLE)
+
+
+def read_described(scan: Word, numbers: Word) -> Word:
+    """`numbers` holds four words: the address, the byte range, and a code for all else that matters."""
+    if not numbers:
+        return 0
+    words = numbers + BYTES_START
+    known = add_array(scan, words[0], words[1], words[2]) and push(scan, words[3]) and push(scan, -1)
+    api.Py_DecRef(numbers)
+    return known
+
+
+def add_strided(scan: Word, address: Word, rank: Word, shape: Word, strides: Word, unit: Word, size: Word) -> Word:
+    low = address
+    high = address + size
+    for axis in range(rank):
+        if not shape[axis]:
+            return add_array(scan, address, address, address)
+        reach = (shape[axis] - 1) * strides[axis] * unit
+        low += min(reach, 0)
+        high += max(reach, 0)
+    return add_array(scan, address, low, high)
+
+
+def add_array(scan: Word, address: Word, low: Word, high: Word) -> Word:
+    """Every pair of arrays that overlap goes into the key, whether or not the kernel writes to them."""
+    push(scan, IS_ARRAY | (low == high) << 8 | (address == 0) << 9 | alignment(address) << 16)
+    ranges = scan[SCAN_RANGES]
+    count = scan[SCAN_RANGE_COUNT]
+    for other in range(count):
+        if max(low, ranges[2 * other]) < min(high, ranges[2 * other + 1]):
+            if scan[SCAN_KEY_SIZE] >= MOST_KEY_WORDS:
+                return 0
+            push(scan, IS_OVERLAP | other << 8)
+    ranges[2 * count] = low
+    ranges[2 * count + 1] = high
+    scan[SCAN_RANGE_COUNT] += 1
+    return take(scan, address)
+
+
+def find_form(state: Word, count: Word, keywords: Word) -> Word:
+    """A form is a way of calling: so many arguments, of which the last have these keywords."""
+    forms = item(state, STATE_FORMS)
+    named = keywords[SIZE] if keywords else 0
+    for at in range(forms[SIZE]):
+        form = forms[LIST_ITEMS][at]
+        known = item(form, FORM_KEYWORDS)
+        same = known[SIZE] == named and item(form, FORM_NAMES)[SIZE] == count + named
+        for which in range(named if same else 0):
+            name = item(keywords, which)
+            if name != item(known, which) and int32(api.PyUnicode_Compare(name, item(known, which))):
+                same = 0
+                break
+        if same:
+            return form
+    return 0
+
+
+def make_key(state: Word, form: Word, args: Word, scan: Word) -> Word:
+    """Fills the items that `scan` points at, and gives the key as a new bytes object, or 0."""
+    scan[SCAN_KEY] = stack(KEY_SPACE)
+    scan[SCAN_RANGES] = stack(RANGE_SPACE)
+    scan[SCAN_READERS] = item(state, STATE_READERS)
+    scan[SCAN_KEY_SIZE] = 0
+    scan[SCAN_ITEM_COUNT] = 0
+    scan[SCAN_RANGE_COUNT] = 0
+    constants = item(form, FORM_CONSTANTS)
+    for at in range(constants[SIZE]):
+        if not read(scan, args[at], item(constants, at) == api._Py_TrueStruct):
+            return 0
+    return api.PyBytes_FromStringAndSize(scan[SCAN_KEY], 8 * scan[SCAN_KEY_SIZE])
+
+
+def still_holds(plan: Word) -> Word:
+    """Are the globals and the environment that the plan was made under unchanged?"""
+    guards = item(plan, PLAN_GUARDS)
+    at = 0
+    while at < guards[SIZE]:
+        found = api.PyDict_GetItem(item(guards, at), item(guards, at + 1))
+        if (found if found else api._Py_NoneStruct) != item(guards, at + 2):
+            return 0
+        at += 3
+    if item(plan, PLAN_PROBE) == api._Py_NoneStruct:
+        return 1
+    verdict = api.PyObject_CallNoArgs(item(plan, PLAN_PROBE))
+    api.Py_DecRef(verdict)
+    return verdict == api._Py_TrueStruct
+
+
+def read_extents(values: Word, count: Word, extents: Word) -> Word:
+    overflow = stack(1)
+    for axis in range(3):
+        extents[axis] = 1
+        if axis < count:
+            if values[axis][TYPE] != api.PyLong_Type:
+                return 0
+            extents[axis] = api.PyLong_AsLongLongAndOverflow(values[axis], overflow)  # -1 if it overflows
+    return count >= 1 and count <= 3
+
+
+def read_grid(state: Word, grid: Word, extents: Word) -> Word:
+    if grid[TYPE] == api.PyTuple_Type and read_extents(grid + TUPLE_START, grid[SIZE], extents):
+        return 1
+    checked = api.PyObject_CallOneArg(item(state, STATE_CHECK_GRID), grid)
+    known = checked and read_extents(checked + TUPLE_START, 3, extents)
+    api.Py_DecRef(checked)
+    return known
+
+
+def ask_for_grid(function: Word, form: Word, args: Word) -> Word:
+    """Calls the user's grid function with the arguments by name."""
+    named = api.PyDict_Copy(item(form, FORM_DEFAULTS))
+    if not named:
+        return 0
+    names = item(form, FORM_NAMES)
+    for at in range(names[SIZE]):
+        if item(names, at) != api._Py_NoneStruct:
+            api.PyDict_SetItem(named, item(names, at), args[at])  # the key is there already, so this cannot fail
+    grid = api.PyObject_CallOneArg(function, named)
+    api.Py_DecRef(named)
+    return grid
+
+
+def evaluate(cursor: Word, slots: Word) -> Word:
+    """Works out the `HostNumber` that `cursor` points at, and moves past it."""
+    words = cursor[0] + 8
+    total = 0
+    for _ in range(cursor[0][0]):
+        term = words[0]
+        for factor in range(words[1]):
+            term *= slots[words[2 + factor]]
+        total += term
+        words += 8 * (2 + words[1])
+    cursor[0] = words
+    return total
+
+
+def encode_map(encode: Word, cursor: Word, slots: Word, destination: Word) -> Word:
+    recipe = cursor[0]
+    rank = recipe[MAP_RANK]
+    extents = stack(8)
+    strides = stack(8)
+    box = stack(4)
+    steps = stack(4)
+    cursor[0] += 8 * (MAP_BOX + rank)
+    address = evaluate(cursor, slots)
+    for axis in range(rank):
+        extents[axis] = min(max(evaluate(cursor, slots), 1), LARGEST_INT32)
+        store32(box + 4 * axis, recipe[MAP_BOX + axis])
+        store32(steps + 4 * axis, 1)
+    for axis in range(rank - 1):
+        strides[axis] = evaluate(cursor, slots)
+    if not address:
+        return 0
+    dtype = recipe[MAP_TYPE]
+    swizzle = recipe[MAP_SWIZZLE]
+    promotion = recipe[MAP_PROMOTION]
+    return not int32(call(encode, destination, dtype, rank, address, extents, strides, box, steps, 0, swizzle, promotion, 0))  # fmt: skip  # noqa: E501
+
+
+def start_on_cuda(cuda: Word, slots: Word, count: Word, extents: Word, stream: Word) -> Word:
+    pointers = stack(POINTER_SPACE)
+    maps = stack(MAP_SPACE)
+    cursor = stack(1)
+    cursor[0] = cuda + 8 * CU_MAPS
+    for at in range(count):
+        pointers[at] = slots + 8 * at
+    for at in range(cuda[CU_MAP_COUNT]):
+        pointers[count + at] = maps + 128 * at
+        if at == MOST_MAPS or not encode_map(cuda[CU_ENCODE], cursor, slots, maps + 128 * at):
+            return DECLINED
+    config = stack(8)  # a CUlaunchConfig, whose first seven fields have 32 bits
+    config[0] = extents[0] | extents[1] << 32
+    config[1] = extents[2] | cuda[CU_THREADS] << 32
+    if cuda[CU_RESIDENT_BLOCKS]:
+        programs = extents[0] * extents[1] * extents[2]
+        if programs > LARGEST_INT32:
+            return DECLINED
+        for axis in range(3):
+            pointers[count + cuda[CU_MAP_COUNT] + axis] = extents + 8 * axis
+        config[0] = min(programs, cuda[CU_RESIDENT_BLOCKS]) | 1 << 32
+        config[1] = 1 | cuda[CU_THREADS] << 32
+    config[2] = 1 | 1 << 32
+    config[3] = cuda[CU_SHARED]
+    config[4] = stream
+    config[5] = cuda[CU_ATTRIBUTES]
+    config[6] = cuda[CU_ATTRIBUTE_COUNT]
+    return int32(call(cuda[CU_LAUNCH], config, cuda[CU_FUNCTION], pointers, 0))
+
+
+def run_on_cuda(cuda: Word, slots: Word, count: Word, extents: Word, stream: Word) -> Word:
+    previous = stack(1)
+    if int32(call(cuda[CU_GET_CONTEXT], previous)):
+        return DECLINED
+    if previous[0] != cuda[CU_CONTEXT] and int32(call(cuda[CU_SET_CONTEXT], cuda[CU_CONTEXT])):
+        return DECLINED
+    status = start_on_cuda(cuda, slots, count, extents, stream)
+    if previous[0] and previous[0] != cuda[CU_CONTEXT]:
+        call(cuda[CU_SET_CONTEXT], previous[0])
+    return status
+
+
+def execute(plan: Word, items: Word, extents: Word, chosen_stream: Word) -> Word:
+    """Gives 0, the device's error, or DECLINED if nothing was done."""
+    words = item(plan, PLAN_WORDS) + BYTES_START
+    for axis in range(3):
+        if extents[axis] < 0 or extents[axis] > words[CALL_LARGEST_GRID + axis]:
+            return DECLINED
+    if not extents[0] or not extents[1] or not extents[2]:
+        return 0
+    slots = stack(MOST_ITEMS)
+    count = words[CALL_PARAMS]
+    for at in range(count):
+        source = words[CALL_SOURCES + 2 * at]
+        operand = words[CALL_SOURCES + 2 * at + 1]
+        slots[at] = operand if source == FROM_LITERAL else items[operand]
+        if source == FROM_DOUBLE_ITEM:
+            slots[at] = to_float32(slots[at])
+    own = words + 8 * (CALL_SOURCES + 2 * count)
+    if words[CALL_KIND] == HOST_CALL:
+        thread = api.PyEval_SaveThread()
+        status = call(own[HOST_FUNCTION], own[HOST_CONTEXT], slots, extents[0], extents[1], extents[2])
+    else:
+        stream = find_stream(plan, chosen_stream)
+        if api.PyErr_Occurred():
+            return DECLINED
+        thread = api.PyEval_SaveThread()  # the driver blocks when its queue is full
+        status = run_on_cuda(own, slots, count, extents, stream)
+    api.PyEval_RestoreThread(thread)
+    return status
+
+
+def find_stream(plan: Word, chosen: Word) -> Word:
+    if chosen != api._Py_NoneStruct:
+        return api.PyLong_AsVoidPtr(chosen)
+    current = api.PyObject_CallOneArg(item(plan, PLAN_STREAM), item(plan, PLAN_ORDINAL))
+    stream = api.PyLong_AsVoidPtr(current) if current else 0
+    api.Py_DecRef(current)
+    return stream
+
+
+def follow(state: Word, form: Word, plan: Word, args: Word, items: Word) -> Word:
+    """Gives the launch's result, 0 with an exception set, or DECLINED."""
+    extents = stack(3)
+    stream = api._Py_NoneStruct
+    if not still_holds(plan):
+        return DECLINED
+    if item(state, STATE_PREAMBLE) == api._Py_TrueStruct:
+        stream = args[RUN_STREAM]
+        known = args[RUN_ENTER_HOOK] == api._Py_NoneStruct and args[RUN_EXIT_HOOK] == api._Py_NoneStruct
+        known = known and read_extents(args, 3, extents)
+    elif int32(api.PyCallable_Check(args[0])):
+        grid = ask_for_grid(args[0], form, args + 8)
+        if not grid:
+            return 0
+        known = read_grid(state, grid, extents)
+        api.Py_DecRef(grid)
+    else:
+        known = read_grid(state, args[0], extents)
+    status = execute(plan, items, extents, stream) if known else DECLINED
+    if status == DECLINED:
+        return DECLINED
+    if status:
+        code = api.PyLong_FromLongLong(status)
+        result = api.PyObject_CallOneArg(item(plan, PLAN_RAISE), code) if code else 0
+        api.Py_DecRef(code)
+        return result
+    api.Py_IncRef(item(plan, PLAN_RESULT))
+    return item(plan, PLAN_RESULT)
+
+
+def forgive() -> Word:
+    """Drops an ordinary exception, which Python will meet again and explain. Ctrl-C stays."""
+    if api.PyErr_Occurred() and not int32(api.PyErr_ExceptionMatches(api.PyExc_Exception[0])):
+        return 0
+    api.PyErr_Clear()
+    return 1
+
+
+def launch(state: Word, args: Word, count: Word, keywords: Word) -> Word:
+    """The builtin `launch(grid, *args, **kwargs)`, or with a preamble `CompiledKernel.run`."""
+    skipped = RUN_PREAMBLE if item(state, STATE_PREAMBLE) == api._Py_TrueStruct else 1
+    form = find_form(state, count - skipped, keywords) if count >= skipped else 0
+    scan = stack(SCAN_WORDS)
+    scan[SCAN_ITEMS] = stack(MOST_ITEMS)
+    scan[SCAN_KEEP] = 0
+    key = make_key(state, form, args + 8 * skipped, scan) if form else 0
+    plan = api.PyDict_GetItem(item(form, FORM_PLANS), key) if key else 0
+    api.Py_DecRef(key)
+    if plan:
+        api.Py_IncRef(plan)  # another thread may replace it while the kernel runs
+        result = follow(state, form, plan, args, scan[SCAN_ITEMS])
+        api.Py_DecRef(plan)
+        if result != DECLINED:
+            return result
+    return api.PyObject_Vectorcall(item(state, STATE_SLOW), args, count, keywords) if forgive() else 0
+
+
+def describe(state: Word, args: Word, count: Word, keywords: Word) -> Word:
+    """The builtin `describe(form, keep, *values)`: appends to `keep` what the key depends on, and last the key itself.
+
+    Gives the number of items, or -1 if there is no key.
+    """
+    scan = stack(SCAN_WORDS)
+    scan[SCAN_ITEMS] = stack(MOST_ITEMS)
+    scan[SCAN_KEEP] = args[1]
+    key = make_key(state, args[0], args + 16, scan)
+    known = key and not int32(api.PyList_Append(args[1], key))
+    api.Py_DecRef(key)
+    return api.PyLong_FromLongLong(scan[SCAN_ITEM_COUNT] if known else -1) if forgive() else 0

@@ -1,0 +1,96 @@
+"""Launch options and targets, from what Triton's users pass to what the compiler takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tilewright.errors import LaunchError
+from tilewright.language.constants import unwrap
+from tilewright.language.context import Settings
+from tilewright.runtime import environment
+from tilewright.targets.binary import Options
+
+
+class ArgumentError(LaunchError, TypeError):
+    """An argument is missing, surplus or of the wrong kind."""
+
+
+class UnknownKeywordError(ArgumentError, KeyError):
+    """A keyword is neither a parameter nor a launch option."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GPUTarget:
+    """A target in Triton's terms: ("cuda", 90, 32), ("hip", "gfx942", 64) or ("cpu", "", 32)."""
+
+    backend: str
+    arch: int | str
+    warp_size: int
+
+
+def target_name(target: Any) -> str:
+    if isinstance(target, str):
+        return target
+    return {"cuda": f"sm_{target.arch}", "cpu": "cpu"}.get(target.backend, str(target.arch))
+
+
+def gpu_target(name: str) -> GPUTarget:
+    architecture = name.rpartition(":")[2]
+    if architecture.startswith("sm_"):
+        return GPUTarget("cuda", int(architecture[3:]), 32)
+    if architecture.startswith("gfx"):
+        return GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+    return GPUTarget("xpu", name, 32) if name == "xe" else GPUTarget("cpu", "", 32)
+
+
+_COUNTS = {"num_warps": (1, 32), "num_stages": (0, 64), "num_ctas": (1, 16), "maxnreg": (1, 1024)}
+_SWITCHES = ("debug", "enable_fp_fusion", "launch_pdl", "launch_cooperative_grid", "keep_stages", "assemble")
+# These steer Triton's own back ends. They are accepted so that tuned code runs unchanged, and have no effect.
+_IGNORED = (
+    *("arch", "backend_name", "clc", "cluster_dims", "enable_reflect_ftz", "instrumentation_mode", "ir_override"),
+    *("kpack", "matrix_instr_nonkdim", "max_num_imprecise_acc_default", "min_shared_mem", "num_cpu_threads"),
+    *("num_buffers_warp_spec", "num_consumer_groups", "reg_dec_producer", "reg_inc_consumer", "ptx_options"),
+    *("ptx_version", "sched4reg", "schedule_hint", "warp_size", "waves_per_eu", "supported_fp8_dtypes"),
+)
+OPTION_NAMES = frozenset(
+    (*_COUNTS, *_SWITCHES, *_IGNORED, "extern_libs", "sanitize_overflow", "default_dot_input_precision")
+)
+
+
+def parse_options(given: Mapping[str, Any], target: str) -> tuple[Options, Settings]:
+    """What the back end and the front end are told, with the environment's say included."""
+    given = {name: unwrap(value) for name, value in given.items() if value is not None}
+    fields: dict[str, Any] = {name: bool(given[name]) for name in _SWITCHES if name in given}
+    fields.setdefault("enable_fp_fusion", environment.is_true(os.environ.get("TRITON_DEFAULT_FP_FUSION"), True))
+    fields["debug"] = fields.get("debug", False) or environment.flag("DEBUG")
+    for name, (least, most) in _COUNTS.items():
+        if name in given:
+            if not hasattr(given[name], "__index__") or not least <= given[name] <= most:
+                raise LaunchError(f"{name} must be a whole number from {least} to {most}, not {given[name]!r}")
+            fields[name] = operator.index(given[name])
+    if (warps := fields.get("num_warps", 1)) & (warps - 1):
+        raise LaunchError(f"num_warps must be a power of two, not {warps}")
+    if given.get("extern_libs"):
+        fields["extern_libs"] = tuple(sorted((name, str(path)) for name, path in dict(given["extern_libs"]).items()))
+    options, device = Options(**fields), gpu_target(target)
+    settings = Settings(
+        target=device,
+        debug=options.debug,
+        dot_precision=given.get("default_dot_input_precision", "tf32" if device.backend == "cuda" else "ieee"),
+        forced_dot_precision=os.environ.get("TRITON_F32_DEFAULT") or None,
+        num_warps=options.num_warps,
+        interpreter=target == "interpreter",
+        sanitize_overflow=options.debug and bool(given.get("sanitize_overflow", True)),
+    )
+    return options, settings
+
+
+def unknown_keyword(name: str, parameters: Iterable[str], **where: Any) -> UnknownKeywordError:
+    close = difflib.get_close_matches(name, [*parameters, *_COUNTS, *_SWITCHES], n=1)
+    hint = f"did you mean {close[0]}?" if close else ""
+    return UnknownKeywordError(f"{name!r} is neither a parameter of the kernel nor a launch option", hint=hint, **where)

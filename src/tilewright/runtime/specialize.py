@@ -1,0 +1,338 @@
+"""From the arguments of one launch to what is compiled for them, and the numbers that are passed.
+
+A *description* is what the front end takes for one parameter: a `Parameter`, a `DescriptorParameter`, a constant, or a
+tuple of descriptions. Two launches share code exactly when their descriptions are equal.
+
+The native launcher remembers launches by a key that it builds itself. Whatever this module looks at in an argument
+must also go into that key (`native/program.py`).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tilewright.errors import LaunchError
+from tilewright.frontend.parameters import DescriptorParameter, Parameter
+from tilewright.ir import Facts
+from tilewright.language import dtypes
+from tilewright.language.constants import Specialized, constexpr, unwrap
+from tilewright.language.dependencies import Dependencies
+from tilewright.language.function import KernelParam, TileFunction
+from tilewright.runtime.arrays import EVERYWHERE, Array, Place, read_array
+from tilewright.runtime.descriptors import TensorDescriptor
+from tilewright.runtime.devices.protocol import Number
+from tilewright.runtime.options import ArgumentError
+
+VECTOR_BYTES = 16  # the widest access that alignment can allow
+
+
+class Leaf(NamedTuple):
+    """One of the compiled kernel's parameters, and where its value came from."""
+
+    name: str  # "x", "pair[0]", "descriptor.shape[1]"
+    argument: str
+    ordinal: int  # among the numbers and arrays inside that argument, counting those that became constants
+    given: type  # int, float, bool or Array
+
+
+@dataclasses.dataclass
+class Call:
+    """The arguments of one launch, flattened."""
+
+    descriptions: dict[str, Any] = dataclasses.field(default_factory=dict)
+    values: list[Number] = dataclasses.field(default_factory=list)
+    leaves: list[Leaf] = dataclasses.field(default_factory=list)
+    arrays: dict[str, Array] = dataclasses.field(default_factory=dict)  # by leaf name
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # of the numbers and arrays in each argument
+
+    def place(self) -> Place | None:
+        """Where the arrays live. Empty ones live anywhere, and a GPU can also reach pinned host memory."""
+        placed = {name: array.place for name, array in self.arrays.items() if array.place}
+        if len(set(placed.values())) > 1:
+            placed = {name: at for name, at in placed.items() if not self._is_anywhere(self.arrays[name])} or placed
+            first, *others = placed
+            for other in others:
+                if placed[other] != placed[first]:
+                    problem = f"{first} is on {placed[first]} and {other} is on {placed[other]}"
+                    raise LaunchError(f"{problem}; a kernel's arrays must be on one device")
+        return next(iter(placed.values()), None)
+
+    @staticmethod
+    def _is_anywhere(array: Array) -> bool:
+        return array.low == array.high or (hasattr(array.owner, "is_pinned") and array.owner.is_pinned())
+
+    def overlaps(self) -> list[tuple[str, str]]:
+        pairs = itertools.combinations(self.arrays.items(), 2)
+        return [(first, second) for (first, a), (second, b) in pairs if a.overlaps(b)]
+
+    def take(self, name: str, argument: str, value: Number | Array | None) -> None:
+        """Records the next number or array inside `argument`. None is one that is not passed."""
+        ordinal = self.counts[argument] = self.counts.get(argument, 0) + 1
+        if value is not None:
+            self.leaves.append(Leaf(name, argument, ordinal - 1, type(value)))
+            self.values.append(value.address if isinstance(value, Array) else value)
+        if isinstance(value, Array):
+            self.arrays[name] = value
+
+
+class _Integer(NamedTuple):
+    """Stands in a description until the arrays, which decide what divisors matter, have all been seen."""
+
+    type: dtypes.dtype
+    value: int
+    aligned: bool
+
+
+def specialize(function: TileFunction, arguments: Mapping[str, Any]) -> Call:
+    """Describes a launch, taking its arrays to be disjoint. `without_disjointness` withdraws that."""
+    call = Call()
+    drafts = {}
+    for param in function.params:
+        value = arguments[param.name]
+        drafts[param.name] = _constant(param.name, value) if param.is_constexpr else _describe(call, param, value)
+    # A stride of 8 half-precision elements keeps rows aligned as well as one of 16 does.
+    divisors = {VECTOR_BYTES, *(VECTOR_BYTES // array.dtype.ir.size for array in call.arrays.values())}
+
+    def finish(draft: Any) -> Any:
+        if type(draft) is not _Integer:
+            return draft
+        divisor = max((d for d in divisors if draft.value % d == 0), default=1) if draft.aligned else 1
+        return _parameter(draft.type, divisor, draft.value >= 0)
+
+    call.descriptions = {name: map_leaves(finish, draft) for name, draft in drafts.items()}
+    return call
+
+
+def _describe(call: Call, param: KernelParam, value: Any, name: str = "") -> Any:
+    inside_tuple, name = bool(name), name or param.name
+    declared = None if inside_tuple else dtypes.find_type(param.annotation)
+    if value is None or isinstance(value, constexpr | dtypes.dtype) or (inside_tuple and isinstance(value, str)):
+        return unwrap(value)
+    if isinstance(value, tuple):
+        return _like(value, [_describe(call, param, item, f"{name}[{at}]") for at, item in enumerate(value)])
+    if isinstance(value, TensorDescriptor):
+        return _describe_descriptor(call, param, value, name)
+    if (number := _number(value)) is not None and not (declared and declared.is_ptr()):
+        return _describe_number(call, param, number, name, declared)
+    if (array := _array(name, value, declared)) is not None:
+        if declared and not declared.is_ptr():
+            raise ArgumentError(f"{name} is declared as {declared}, and was given an array")
+        call.take(name, param.name, array)
+        aligned = array.address % VECTOR_BYTES == 0 and not param.do_not_specialize_on_alignment
+        divisor = VECTOR_BYTES if aligned and not param.do_not_specialize else array.dtype.ir.size
+        return _parameter(declared or _pointer_to(array.dtype, param.is_const), divisor, disjoint=True)
+    if callable(value):
+        return value
+    hint = "pass a tuple" if isinstance(value, list) else f"to make it a constant, write `{param.name}: tl.constexpr`"
+    raise ArgumentError(f"{name} must be an array, a number, None or a tuple, not {type(value).__name__}", hint=hint)
+
+
+def _number(value: Any) -> Number | None:
+    if type(value).__module__ == "numpy" and not hasattr(value, "__dlpack__"):
+        value = unwrap(value)
+    for kind in bool, int, float:
+        if isinstance(value, kind):
+            return kind(value)
+    return None
+
+
+def _array(name: str, value: Any, declared: dtypes.dtype | None) -> Array | None:
+    if isinstance(value, int) and isinstance(declared, dtypes.pointer_type):
+        return Array(value, value, declared.element_ty, None, *EVERYWHERE)
+    try:
+        array = read_array(value)
+    except LaunchError as error:
+        raise ArgumentError(f"{name}: {error.message}", hint=error.hint) from None
+    if array is not None and isinstance(declared, dtypes.pointer_type):
+        array.dtype = declared.element_ty
+    if array is not None and array.address % array.dtype.ir.size:
+        raise ArgumentError(f"{name} is not aligned to the size of its {array.dtype} elements", hint="pass a copy")
+    return array
+
+
+def _describe_number(call: Call, param: KernelParam, value: Number, name: str, declared: dtypes.dtype | None) -> Any:
+    if declared is None:
+        natural = {bool: dtypes.int1, float: dtypes.float32}.get(type(value)) or integer_type(int(value))
+        if type(value) is int and value == 1 and not param.do_not_specialize:
+            call.take(name, param.name, None)
+            return Specialized(1, natural)
+    kind = declared or natural
+    call.take(name, param.name, value)
+    call.values[-1] = _convert(name, value, kind)
+    if kind.is_floating() or kind.is_bool() or param.do_not_specialize:
+        return _parameter(kind)
+    return _Integer(kind, int(value), not param.do_not_specialize_on_alignment)
+
+
+def integer_type(value: int) -> dtypes.dtype:
+    return dtypes.int32 if -(2**31) <= value < 2**31 else dtypes.int64 if value < 2**63 else dtypes.uint64
+
+
+def _convert(name: str, value: Number, kind: dtypes.dtype) -> Number:
+    if kind.is_floating():
+        return float(value)
+    if kind.is_bool():
+        return bool(value)
+    if isinstance(value, float) or not kind.ir.lowest <= value <= kind.ir.highest:
+        raise ArgumentError(f"{name} is {value}, which {kind} cannot hold")
+    return int(value)
+
+
+def _describe_descriptor(call: Call, param: KernelParam, value: TensorDescriptor, name: str) -> DescriptorParameter:
+    value.check()
+    base = _array(name, value.base, None)
+    assert base is not None
+    call.take(name, param.name, base)
+    for field, numbers in ("shape", value.shape), ("strides", value.strides[:-1]):
+        for at, number in enumerate(numbers):
+            call.take(f"{name}.{field}[{at}]", param.name, operator.index(number))
+    block_shape = tuple(map(operator.index, unwrap(value.block_shape)))
+    return descriptor_of(base.dtype, block_shape, value.padding, value.round_f32_to_tf32, disjoint=True)
+
+
+def descriptor_of(
+    element: dtypes.dtype, block_shape: tuple[int, ...], padding: str = "zero", tf32: bool = False, *, disjoint: bool
+) -> DescriptorParameter:
+    rank = len(block_shape)
+    base = _parameter(_pointer_to(element, False), VECTOR_BYTES, disjoint=disjoint)
+    shape = (_parameter(dtypes.int32, 1, True),) * rank
+    strides = (_parameter(dtypes.int64, VECTOR_BYTES // element.ir.size, True),) * (rank - 1)
+    return DescriptorParameter(base, shape, (*strides, 1), block_shape, padding, tf32)
+
+
+def _constant(name: str, value: Any) -> Any:
+    if hasattr(value, "__dlpack__") and not isinstance(value, type) and getattr(value, "shape", None) != ():
+        raise ArgumentError(f"{name} is a constexpr, and was given an array")
+    return unwrap(value)
+
+
+@functools.cache
+def _parameter(kind: dtypes.dtype, divisor: int = 1, non_negative: bool = False, disjoint: bool = False) -> Parameter:
+    return Parameter(kind, Facts(divisor, non_negative, disjoint))
+
+
+@functools.cache
+def _pointer_to(element: dtypes.dtype, const: bool) -> dtypes.pointer_type:
+    return dtypes.pointer_type(element, const=const)
+
+
+def _like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return type(model)._make(items) if hasattr(model, "_fields") else tuple(items)  # type: ignore[attr-defined]
+
+
+def map_leaves(change: Callable[[Any], Any], description: Any) -> Any:
+    if isinstance(description, tuple) and type(description) is not _Integer:
+        return _like(description, [map_leaves(change, item) for item in description])
+    return change(description)
+
+
+def walk(description: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Everything in a description but its tuples, each with the indices that lead to it."""
+    if isinstance(description, tuple):
+        for at, item in enumerate(description):
+            yield from walk(item, (*path, at))
+    else:
+        yield path, description
+
+
+def parameters(description: Any) -> Iterator[Parameter]:
+    """The run-time parameters in a description, in the order that the kernel takes them."""
+    for _, leaf in walk(description):
+        if isinstance(leaf, DescriptorParameter):
+            yield from parameters((leaf.base, leaf.shape, leaf.strides))
+        elif isinstance(leaf, Parameter):
+            yield leaf
+
+
+def arrays_in(value: Any) -> Iterator[Array]:
+    """The arrays inside an argument."""
+    for _, leaf in walk(value):
+        with contextlib.suppress(LaunchError):  # the launch itself will say what is wrong, and where
+            if array := read_array(leaf.base if isinstance(leaf, TensorDescriptor) else leaf):
+                yield array
+
+
+def without_disjointness(descriptions: Mapping[str, Any]) -> dict[str, Any]:
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, DescriptorParameter):
+            return dataclasses.replace(leaf, base=change(leaf.base))
+        return _parameter(leaf.type, leaf.facts.divisor, leaf.facts.non_negative) if type(leaf) is Parameter else leaf
+
+    return {name: map_leaves(change, description) for name, description in descriptions.items()}
+
+
+def identity(description: Any) -> Hashable:
+    """Equal for two descriptions only if they compile alike, which `==` is not: it takes 1 for True and 0.0 for -0.0.
+
+    Its `repr` is the same in every process.
+    """
+    kind = type(description)
+    if kind is Parameter:
+        facts = description.facts
+        return description.type.name, facts.divisor, facts.non_negative, facts.disjoint
+    if kind is int or kind is str or description is None:
+        return description
+    if kind in (bool, float, dtypes.dtype):
+        return kind.__name__, repr(description)
+    if kind is Specialized:
+        return "specialized", int(description), description.dtype.name
+    if kind is DescriptorParameter:
+        return "descriptor", identity(tuple(vars(description).values()))
+    if isinstance(description, tuple):
+        return "tuple", getattr(description, "_fields", None), *map(identity, description)
+    return "object", description.cache_key if isinstance(description, TileFunction) else Dependencies(description).key
+
+
+def rebind(descriptions: Mapping[str, Any], arguments: Mapping[str, Any]) -> Call:
+    """Flattens new arguments for code that has been compiled already.
+
+    The result's descriptions keep only those of the old facts that still hold, disjointness apart.
+    """
+    call = Call()
+    for name, description in descriptions.items():
+        if name in arguments:
+            description = _rebind(call, name, name, description, arguments[name])
+        call.descriptions[name] = description
+    return call
+
+
+def _rebind(call: Call, argument: str, name: str, description: Any, value: Any) -> Any:
+    if not is_passed(description):
+        return description
+    if isinstance(description, tuple):
+        if not isinstance(value, tuple) or len(value) != len(description):
+            raise ArgumentError(f"{name} must be a tuple of {len(description)}")
+        pairs = enumerate(zip(description, value, strict=True))
+        return _like(description, [_rebind(call, argument, f"{name}[{at}]", *pair) for at, pair in pairs])
+    if isinstance(description, DescriptorParameter):
+        if not isinstance(value, TensorDescriptor):
+            raise ArgumentError(f"{name} must be a TensorDescriptor, not {type(value).__name__}")
+        found = _describe_descriptor(call, KernelParam(0, argument, "", None), value, name)
+        return dataclasses.replace(found, base=dataclasses.replace(found.base, facts=description.base.facts))
+    if isinstance(description, Specialized):
+        if _number(value) == description:
+            call.take(name, argument, None)
+            return description
+        description = _parameter(description.dtype)
+    kind, facts = description.type, description.facts
+    given = _array(name, 0 if value is None else value, kind) if kind.is_ptr() else _number(unwrap(value))
+    if given is None:
+        raise ArgumentError(f"{name} must be {'an array' if kind.is_ptr() else 'a number'}, not {type(value).__name__}")
+    call.take(name, argument, given)
+    if not isinstance(given, Array):
+        call.values[-1] = _convert(name, given, kind)
+    number = call.values[-1]
+    if kind.is_floating() or (number % facts.divisor == 0 and (number >= 0 or not facts.non_negative)):
+        return description
+    return _parameter(kind, kind.element_ty.ir.size if kind.is_ptr() else 1, False, facts.disjoint)
+
+
+def is_passed(description: Any) -> bool:
+    """Does the launch look at the argument, or was all of it fixed when the kernel was compiled?"""
+    return any(isinstance(leaf, Parameter | DescriptorParameter | Specialized) for _, leaf in walk(description))

@@ -1,0 +1,214 @@
+"""Compiles many kernels at once, in helper processes.
+
+The compiler is mostly Python, so threads would only take turns, and a process that uses CUDA cannot safely fork.
+So helpers are fresh interpreters, which get IR and give back a `Binary`; they never import the user's program. The
+process that asked works through the same queue, so a helper that is slow to start, or dies, delays nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import pickle
+import select
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from tilewright import ir, targets
+from tilewright.errors import TilewrightError
+from tilewright.runtime import cache, compiler, environment, forking
+from tilewright.runtime.compiler import Built
+from tilewright.targets.binary import Binary, Options
+
+MOST_HELPERS = 16
+IDLE_SECONDS = 60  # after which a helper leaves
+
+Lowering = Callable[[ir.Kernel, str, Options], Binary]
+
+
+def helper_count() -> int:
+    if (chosen := os.environ.get("TILEWRIGHT_COMPILE_WORKERS", "")).isdigit():
+        return int(chosen)
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun
+    cores = environment.usable_cores() // (max(int(ranks), 1) if ranks.isdigit() else 1)
+    return min(cores - 1, MOST_HELPERS) if cores > 2 and os.name == "posix" and sys.executable else 0
+
+
+class _Helper:
+    def __init__(self, target: str) -> None:
+        search_path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+        start = f"import sys; sys.path[:0] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-c", start, target, *search_path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the parent; a helper leaves when its input closes
+        )
+        self.alive = True
+        if self._receive() != cache.compiler_fingerprint():  # Tilewright was changed under this process
+            self.dismiss()
+
+    def lower(self, kernel: ir.Kernel, target: str, options: Options) -> Binary:
+        with contextlib.suppress(OSError, pickle.PicklingError, RecursionError):
+            self.process.stdin.write(pickle.dumps((dict(os.environ), kernel, target, options)))
+            self.process.stdin.flush()
+            reply = self._receive()
+            if isinstance(reply, TilewrightError):
+                raise reply
+            if isinstance(reply, Binary):
+                return reply
+        self.dismiss()
+        return compiler.lower(kernel, target, options)
+
+    def _receive(self) -> object:
+        try:
+            return pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            return None
+
+    def dismiss(self) -> None:
+        self.alive = False
+        self.process.kill()
+        self.process.communicate()
+
+
+_idle: list[_Helper] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # they belong to the parent
+
+
+def _find_helper(target: str) -> _Helper:
+    with contextlib.suppress(IndexError):
+        while (helper := _idle.pop()).process.poll() is not None:
+            helper.dismiss()
+        return helper
+    return _Helper(target)
+
+
+def serve(target: str) -> None:
+    """A helper's life."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever the compiler prints must not be taken for a reply
+    targets.preload(target)
+    reply: object = cache.compiler_fingerprint()
+    while True:
+        replies.write(pickle.dumps(reply))
+        replies.flush()
+        if not select.select([requests], [], [], IDLE_SECONDS)[0] or not requests.peek(1):
+            return
+        variables, *job = pickle.load(requests)
+        os.environ.clear()
+        os.environ.update(variables)
+        try:
+            reply = compiler.lower(*job)
+        except TilewrightError as error:
+            reply = error
+
+
+@dataclasses.dataclass
+class _Job:
+    key: str
+    front: compiler.Front
+    target: str
+    options: Options
+    result: Future[Built] = dataclasses.field(default_factory=Future)
+
+    def run(self, lower: Lowering) -> None:
+        kernel, interface = self.front
+        try:
+            with forking.postponed():
+                built = cache.get_or_build(
+                    self.key, lambda: Built(self.key, interface, lower(kernel, self.target, self.options))
+                )
+        except Exception as error:
+            self.result.set_exception(error)
+        else:
+            self.result.set_result(built)
+
+
+class Batch:
+    """Inside `with Batch() as batch`, `start` begins a compilation, and a later one of that kernel gets its result."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, _Job] = {}
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self._threads = 0
+        self._starting = self._closed = False
+        self._changed = threading.Condition()
+
+    def __enter__(self) -> Batch:
+        self._token = compiler.deferrer.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        compiler.deferrer.reset(self._token)
+        with self._changed:
+            self._waiting.clear()
+        self._close()
+
+    def start(self, compile: Callable[[], object]) -> None:
+        """Runs `compile` as far as the end of the front end. An error is left for the later compilation to raise."""
+        self._starting = True
+        try:
+            with contextlib.suppress(compiler.Deferred, TilewrightError):
+                compile()
+        finally:
+            self._starting = False
+
+    def finish(self) -> Iterator[tuple[int, int]]:
+        """Helps with the work and waits for it, giving (done, total) now and then."""
+        self._close()
+        jobs = list(self._jobs.values())
+        for job in jobs:
+            while not job.result.done():
+                if mine := self._next():
+                    mine.run(compiler.lower)
+                else:
+                    job.result.exception()
+                yield sum(other.result.done() for other in jobs), len(jobs)
+
+    def take(self, key: str) -> Built | None:
+        job = self._jobs.get(key)
+        return job.result.result() if job and job.result.done() else None
+
+    def defer(self, key: str, front_end: Callable[[], compiler.Front], target: str, options: Options) -> None:
+        if not self._starting or cache.has(key):
+            return
+        if key not in self._jobs:
+            self._jobs[key] = _Job(key, front_end(), target, options)
+            with self._changed:
+                self._waiting.append(self._jobs[key])
+                self._changed.notify()
+            if self._threads < min(len(self._jobs) - 1, helper_count()):
+                self._threads += 1
+                threading.Thread(target=self._feed_helper, args=(target,), daemon=True).start()
+        raise compiler.Deferred
+
+    def _close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _next(self) -> _Job | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._closed)
+            return self._waiting.popleft() if self._waiting else None
+
+    def _feed_helper(self, target: str) -> None:
+        try:
+            helper = _find_helper(target)
+        except OSError:
+            return
+        while helper.alive and (job := self._next()):
+            job.run(helper.lower)
+        if helper.alive:
+            _idle.append(helper)
