@@ -60,7 +60,8 @@ class CompiledKernel:
         self.src, self.target, self.options, self.settings = src, target, options, settings
         self.hash, self.interface, self.binary = compiler.build(src, target.removeprefix("sim:"), options, settings)
         binary = self.binary
-        self.name, self.kernel, self.remarks = binary.name, binary.image, binary.remarks
+        self.name = src.name if binary.target == "cpu" else binary.name  # all CPU kernels share one symbol
+        self.kernel, self.remarks = binary.image, binary.remarks
         self.asm: dict[str, Any] = dict(binary.asm)
         if binary.image:
             self.asm[targets.back_end(binary.target).image_kind] = binary.image
