@@ -153,7 +153,7 @@ def _number(python: type, type: dtypes.dtype) -> Callable[..., Any]:
     return apply
 
 
-def _quantifier(python: Callable[[Any], bool], combine: Callable[..., tensor]) -> Callable[..., Any]:
+def _quantifier(python: Callable[[Any], bool], combine: Callable[..., Any]) -> Callable[..., Any]:
     def apply(frame: Frame, values: Any) -> Any:
         if not is_run_time(values):
             return python(values)

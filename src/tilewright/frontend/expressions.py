@@ -246,7 +246,8 @@ def call_and_callee(frame: Frame, node: ast.Call) -> tuple[Any, Any]:
 
 
 def _comprehension(frame: Frame, node: ast.ListComp | ast.GeneratorExp) -> Tuple:
-    items, scope = [], frame.scope
+    items: list[Any] = []
+    scope = frame.scope
 
     def expand(clauses: Sequence[ast.comprehension]) -> None:
         if not clauses:

@@ -43,7 +43,9 @@ def build_kernel(
             build.inline(function, {name: _declare(build, kernel, name, given[name]) for name in function.arg_names})
     except TilewrightError as error:
         error.span = error.span or build.span
-        raise error.with_traceback(None) if type(error) is CompilationError and not error.__cause__ else error
+        if isinstance(error, CompilationError):
+            error.__traceback__ = None  # the span says where; the compiler's own frames would only bury it
+        raise
     except RecursionError:
         raise CompilationError("the code here is nested too deeply", build.span) from None
     except Exception as error:  # from the Python that works out the kernel's constants

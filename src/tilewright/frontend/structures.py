@@ -82,9 +82,9 @@ def matching(build: Context, value: Any, model: Any) -> tensor:
     """`value` as a tensor. A number takes the type of `model`, if that is a scalar which can hold it."""
     if isinstance(value, tensor):
         return value
-    if isinstance(model, tensor) and not model.shape and literal_type(value).rank == model.dtype.rank:
-        if isinstance(value, float) or model.dtype.ir.lowest <= value <= model.dtype.ir.highest:
-            return constant(build, value, model.dtype)
+    same_kind = isinstance(model, tensor) and not model.shape and literal_type(value).rank == model.dtype.rank
+    if same_kind and (isinstance(value, float) or model.dtype.ir.lowest <= value <= model.dtype.ir.highest):
+        return constant(build, value, model.dtype)
     return to_tensor(build, value)
 
 

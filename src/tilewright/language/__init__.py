@@ -10,9 +10,12 @@ from tilewright.language.atomics import (
     atomic_add,
     atomic_and,
     atomic_cas,
+    atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_poll,
+    atomic_store,
     atomic_xchg,
     atomic_xor,
 )
@@ -20,7 +23,14 @@ from tilewright.language.block_pointers import advance, make_block_ptr
 from tilewright.language.constants import PropagateNan, constexpr
 from tilewright.language.constants import Tuple as tuple
 from tilewright.language.creation import arange, full, num_programs, program_id, zeros, zeros_like
-from tilewright.language.debugging import debug_barrier, device_assert, device_print, static_assert, static_print
+from tilewright.language.debugging import (
+    debug_barrier,
+    device_assert,
+    device_print,
+    expect_zero,
+    static_assert,
+    static_print,
+)
 from tilewright.language.descriptors import (
     load_tensor_descriptor,
     make_tensor_descriptor,
@@ -145,7 +155,7 @@ from tilewright.language.tensor import tensor
 
 __all__ = [
     "PropagateNan", "TRITON_MAX_TENSOR_NUMEL", "abs", "add", "advance", "aggregate_replace", "arange", "argmax",
-    "argmin", "associative_scan", "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min",
+    "argmin", "associative_scan", "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_load", "atomic_poll", "atomic_store", "expect_zero", "atomic_max", "atomic_min",
     "atomic_or", "atomic_xchg", "atomic_xor", "bfloat16", "bitonic_merge", "block_type", "broadcast", "broadcast_to",
     "cast", "cat", "cdiv", "ceil", "clamp", "condition", "const", "constexpr", "core", "cos", "cumprod", "cumsum",
     "debug_barrier", "device_assert", "device_print", "div_rn", "dot", "dot_scaled", "dtype", "erf", "exp", "exp2",

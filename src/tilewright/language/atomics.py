@@ -10,7 +10,8 @@ from tilewright.language import dtypes
 from tilewright.language.arguments import choose
 from tilewright.language.builtin import Builtin, builtin
 from tilewright.language.context import Context
-from tilewright.language.conversion import reinterpret
+from tilewright.language.conversion import constant, reinterpret
+from tilewright.language.foreign import inline_asm_elementwise
 from tilewright.language.memory import as_pointer, data_for, loaded, mask_for
 from tilewright.language.operators import binary, select
 from tilewright.language.scalar_functions import any_true
@@ -18,6 +19,7 @@ from tilewright.language.tensor import tensor
 
 _ORDERS = {None: "acq_rel", "": "acq_rel"} | {name: name for name in ("acquire", "release", "acq_rel", "relaxed")}
 _SCOPES = {None: "gpu", "": "gpu"} | {name: name for name in ("gpu", "cta", "sys")}
+_NANOSECONDS_PER_POLL = 10  # for a timeout on a target whose kernels cannot read a clock
 
 
 def _target(pointer: Any, name: str, writes: bool = True) -> tensor:
@@ -100,3 +102,60 @@ def atomic_cas(build: Context, pointer: Any, cmp: Any, val: Any, sem: Any = None
     pointer = _target(pointer, "atomic_cas")
     expected, data = data_for(build, cmp, pointer, "`cmp`"), data_for(build, val, pointer)
     return loaded(build, build(ir.AtomicCas(pointer.handle, expected, data, None, *_ordering(sem, scope))), pointer)
+
+
+def _read(pointer: tensor, live: ir.Value | None, order: str, scope: str) -> tensor:
+    """Swapping zero for zero changes nothing, and gives the old value with the ordering asked for."""
+    build = pointer.context
+    zero = build.const(0, pointer.handle.pointee, pointer.handle.shape)
+    return loaded(build, build(ir.AtomicCas(pointer.handle, zero, zero, live, order, scope)), pointer)
+
+
+def _one_sided(sem: Any, scope: Any, usual: str) -> tuple[str, str]:
+    return choose(sem, {None: usual, usual: usual, "relaxed": "relaxed"}, "`sem`"), choose(scope, _SCOPES, "`scope`")
+
+
+@builtin
+def atomic_load(build: Context, pointer: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Reads atomically, by default with acquire ordering."""
+    pointer = _target(pointer, "atomic_load", writes=False)
+    return _read(pointer, mask_for(build, mask, pointer), *_one_sided(sem, scope, "acquire"))
+
+
+@builtin
+def atomic_store(build: Context, pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> None:
+    """Writes atomically, by default with release ordering."""
+    update(build, "xchg", _target(pointer, "atomic_store"), val, mask, *_one_sided(sem, scope, "release"))
+
+
+@builtin
+def atomic_poll(
+    build: Context, pointer: Any, expected_value: Any, sem: Any = None, scope: Any = None, timeout_ns: Any = None
+) -> tensor:
+    """Waits until memory holds `expected_value`, and tells which elements came to before `timeout_ns` had passed."""
+    pointer, ordering = _target(pointer, "atomic_poll", writes=False), _one_sided(sem, scope, "acquire")
+    if not pointer.dtype.element_ty.is_int():
+        raise CompilationError(f"atomic_poll() takes integers, not {pointer.dtype.element_ty}")
+    expected = tensor(build, data_for(build, expected_value, pointer))
+    has_clock = build.settings.target.backend == "cuda" and not build.settings.interpreter and timeout_ns is not None
+
+    def time_after(earlier: tensor) -> tensor:
+        if not has_clock:
+            return earlier + _NANOSECONDS_PER_POLL
+        return inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", (), dtypes.int64, False, 1, _semantic=build)
+
+    start = time_after(constant(build, 0, dtypes.int64))
+    first = (_read(pointer, None, *ordering) != expected).handle, start.handle
+    test, body = (ir.Block([ir.Value(x.type) for x in first]) for _ in range(2))
+    with build.inside(test):
+        waits = tensor(build, any_true(build, test.args[0]))
+        test.yields = [
+            (waits if timeout_ns is None else waits & (tensor(build, test.args[1]) - start < timeout_ns)).handle
+        ]
+    with build.inside(body):
+        pending, now = (tensor(build, arg) for arg in body.args)
+        body.yields = [
+            (pending & (_read(pointer, pending.handle, *ordering) != expected)).handle,
+            time_after(now).handle,
+        ]
+    return ~tensor(build, build(ir.While(first, test, body)))

@@ -83,8 +83,10 @@ class Tuple(builtins.tuple[Any, ...]):
     def __add__(self, other: Any) -> Tuple:
         return Tuple([*self, *other]) if isinstance(other, tuple | list) else NotImplemented
 
-    def __radd__(self, other: Any) -> Tuple:
-        return Tuple([*other, *self]) if isinstance(other, tuple | list) else NotImplemented
+    def __radd__(self, other: Any) -> Any:
+        if isinstance(other, list):
+            return [*other, *self]
+        return Tuple([*other, *self]) if isinstance(other, tuple) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, tuple | list) and tuple(self) == tuple(other)

@@ -119,7 +119,8 @@ def common_integer_type(a: dtype, b: dtype) -> dtype:
 def common_type(a: dtype, b: dtype, dividing: bool = False) -> dtype:
     if a.rank < 0 or b.rank < 0:
         if a != b:
-            raise CompilationError(f"{a} and {b} have no common type")
+            hint = "pointers can only be compared, or moved by adding and subtracting integers"
+            raise CompilationError(f"{a} and {b} have no common type", hint=hint)
         return a
     if a.rank < 2 and b.rank < 2:
         if dividing and a.ir.is_signed != b.ir.is_signed:

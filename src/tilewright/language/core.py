@@ -1,4 +1,4 @@
-"""`tl.core`: the language again, with the semi-private names that libraries import from Triton's module of this name."""
+"""`tl.core`: the language again, with the semi-private names that libraries import from Triton's module."""
 
 from __future__ import annotations
 

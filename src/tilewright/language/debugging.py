@@ -61,3 +61,12 @@ def device_assert(build: Context, cond: Any, msg: Any = "", mask: Any = None) ->
 def debug_barrier(build: Context) -> None:
     """Completes all of this program's memory accesses before any later one begins."""
     build.emit(ir.Barrier())
+
+
+@builtin
+def expect_zero(build: Context, x: Any, mask: Any) -> tensor:
+    """Gives `x`. With `debug=True`, also asserts that it is zero wherever `mask` holds."""
+    x = to_tensor(build, x)
+    if build.settings.debug:
+        device_assert(x == 0, "a value that was expected to be zero is not", mask)
+    return x

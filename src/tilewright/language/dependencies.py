@@ -7,6 +7,7 @@ equal, and a list of cheap checks that tell whether any has changed since.
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import functools
@@ -91,9 +92,10 @@ class Dependencies:
 
     def _entry(self, namespace: dict[str, Any], name: str) -> Any:
         value = namespace.get(name, _MISSING)
-        if value is not _MISSING and (id(namespace), name) not in self._watched:
+        may_be_read = value is not _MISSING or hasattr(builtins, name)  # a global can come to hide a builtin
+        if may_be_read and (id(namespace), name) not in self._watched:
             self._watched.add((id(namespace), name))
-            self.bindings.append((namespace, name, value))
+            self.bindings.append((namespace, name, namespace.get(name)))
         return value
 
     def _cell(self, cell: types.CellType) -> Any:

@@ -60,10 +60,14 @@ def mul(build: Context, x: Any, y: Any, sanitize_overflow: bool = True) -> tenso
     return operators.multiply(build, x, y, sanitize_overflow)
 
 
+def without_bfloat16(x: tensor) -> tensor:
+    return convert(x, float32) if x.dtype is bfloat16 else x
+
+
 def _extreme(build: Context, fn: str, x: Any, y: Any, propagate_nan: Any) -> tensor:
     suffix = choose(propagate_nan, _NAN_SUFFIXES, "`propagate_nan`")
-    tiles = [conversion.to_tensor(build, value) for value in (x, y)]
-    x, y = promote(build, *[convert(tile, float32) if tile.dtype is bfloat16 else tile for tile in tiles])
+    x, y = (without_bfloat16(conversion.to_tensor(build, value)) for value in (x, y))
+    x, y = promote(build, x, y)
     return operators.binary(fn + suffix if x.dtype.is_floating() else fn, x, y)
 
 

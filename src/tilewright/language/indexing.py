@@ -87,7 +87,7 @@ def get_item(x: tensor, index: Any) -> tensor:
         if _is_whole(entry):
             shape.append(extent)
         elif (at := _run_time_index(entry, extent)) is not None:
-            shape += at.shape
+            shape.extend(at.shape)
             picks = reshaped(at, ir.with_extent((1,) * len(x.shape), axis, at.numel)) if at.shape else at
             picks = broadcast(picks, check_shape(ir.with_extent(x.shape, axis, at.numel)))
             x = x.derive(ir.Gather(x.handle, picks.handle, axis))

@@ -16,7 +16,7 @@ _METHODS = """
     abs argmax argmin associative_scan atomic_add atomic_and atomic_cas atomic_max atomic_min atomic_or atomic_xchg
     atomic_xor broadcast_to cast cdiv ceil clamp cos cumprod cumsum erf exp exp2 expand_dims flip floor gather histogram
     item log log2 max min permute ravel reduce reduce_or reshape rsqrt sigmoid sin softmax sort split sqrt sqrt_rn
-    squeeze store sum topk trans unsqueeze view xor_sum
+    advance atomic_load atomic_poll atomic_store squeeze store sum topk trans unsqueeze view xor_sum
 """
 
 

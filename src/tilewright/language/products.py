@@ -48,7 +48,7 @@ def _product(a: tensor, b: tensor, acc: tensor, precision: str = "ieee") -> tens
 
 
 def _split_product(a: tensor, b: tensor, acc: tensor, precision: str) -> tensor:
-    """Nearly float32 accuracy from tensor cores: each operand is a sum of narrow terms, and tiny products are left out."""
+    """Nearly float32 accuracy from tensor cores: each operand is a sum of narrow terms; tiny products are dropped."""
     count, each = (3 if precision == "bf16x6" else 2), ("tf32" if precision == "tf32x3" else "ieee")
 
     def terms(x: tensor) -> list[tensor]:

@@ -13,6 +13,7 @@ from tilewright.language.builtin import builtin
 from tilewright.language.constants import Tuple
 from tilewright.language.context import Context
 from tilewright.language.conversion import as_condition, broadcast, broadcast_all, convert, reshaped, to_tensor
+from tilewright.language.elementwise import without_bfloat16
 from tilewright.language.operators import binary, select
 from tilewright.language.scalar_functions import combining_block
 from tilewright.language.shapes import axis_indices
@@ -80,10 +81,6 @@ def _summand(build: Context, input: Any, dtype: Any) -> tensor:
     return x
 
 
-def _without_bfloat16(x: tensor) -> tensor:
-    return convert(x, dtypes.float32) if x.dtype is dtypes.bfloat16 else x
-
-
 @builtin
 def sum(build: Context, input: Any, axis: Any = None, keep_dims: Any = False, dtype: Any = None) -> tensor:
     """Adds along `axis`, in `dtype` if it is given. Otherwise integers get at least 32 bits, and floats stay."""
@@ -93,14 +90,14 @@ def sum(build: Context, input: Any, axis: Any = None, keep_dims: Any = False, dt
 @builtin
 def cumsum(build: Context, input: Any, axis: Any = 0, reverse: Any = False, dtype: Any = None) -> tensor:
     """Running sums along `axis`."""
-    x = _summand(build, _without_bfloat16(to_tensor(build, input)), dtype)
+    x = _summand(build, without_bfloat16(to_tensor(build, input)), dtype)
     return _scan([x], axis, _simple("add"), reverse)[0]
 
 
 @builtin
 def cumprod(build: Context, input: Any, axis: Any = 0, reverse: Any = False, dtype: Any = None) -> tensor:
     """Running products along `axis`."""
-    x = _without_bfloat16(to_tensor(build, input))
+    x = without_bfloat16(to_tensor(build, input))
     return _scan([x if dtype is None else convert(x, as_dtype(dtype))], axis, _simple("mul"), reverse)[0]
 
 
@@ -124,7 +121,7 @@ def reduce_or(build: Context, input: Any, axis: Any, keep_dims: Any = False) -> 
 
 
 def _extreme(build: Context, fn: str, input: Any, axis: Any, with_index: Any, keep_dims: Any) -> Any:
-    x = _without_bfloat16(to_tensor(build, input))
+    x = without_bfloat16(to_tensor(build, input))
     if not as_flag(with_index, "`return_indices`"):
         if x.dtype.primitive_bitwidth < 32:
             x = convert(x, dtypes.float32 if x.dtype.is_floating() else dtypes.int32)

@@ -8,7 +8,15 @@ from typing import Any
 
 from tilewright.language.function import constexpr_function
 
-__all__ = ["cuda_capability_geq", "current_target", "is_cuda", "is_hip", "is_hip_cdna3", "is_hip_cdna4"]
+__all__ = [
+    "cuda_capability_geq",
+    "current_target",
+    "is_cuda",
+    "is_hip",
+    "is_hip_cdna3",
+    "is_hip_cdna4",
+    "is_hip_gfx1250",
+]
 
 # These are called from users' plain Python, where no tensor leads to the kernel's context.
 compiling_for: contextvars.ContextVar[Any] = contextvars.ContextVar("compiling_for", default=None)
@@ -49,3 +57,8 @@ def is_hip_cdna3() -> bool:
 @constexpr_function
 def is_hip_cdna4() -> bool:
     return _is("hip", "gfx950")
+
+
+@constexpr_function
+def is_hip_gfx1250() -> bool:
+    return _is("hip", "gfx1250")
