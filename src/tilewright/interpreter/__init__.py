@@ -6,6 +6,7 @@ until the rest have had a turn, so locks and grid-wide barriers work, and a wait
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,11 +15,12 @@ import numpy as np
 from tilewright import ir
 from tilewright.errors import KernelError, UnsupportedError
 from tilewright.interpreter.arithmetic import from_python
+from tilewright.interpreter.checker import Checker
 from tilewright.interpreter.memory import Memory, Region
 from tilewright.interpreter.program import METHODS, Launch, Pause, Program
 from tilewright.interpreter.tiles import PURE_OPS
 
-__all__ = ["Region", "run"]
+__all__ = ["Checker", "Region", "run"]
 
 
 def run(
@@ -26,9 +28,12 @@ def run(
     grid: Sequence[int],
     args: Sequence[float],
     regions: Sequence[Region],
-    check: None = None,
+    check: Checker | None = None,
 ) -> None:
-    """`args` follow `kernel.params`, with pointers as host addresses. Each may reach only the region that it is in."""
+    """`args` follow `kernel.params`, with pointers as host addresses. Each may reach only the region that it is in.
+
+    An illegal access raises `KernelError`, unless there is a checker to collect it.
+    """
     x, y, z = (*map(int, grid), 1, 1)[:3]
     with np.errstate(all="ignore"):
         launch = Launch(kernel, (x, y, z), Memory(kernel, args, regions), {})
@@ -40,7 +45,8 @@ def run(
             elif type(op) not in PURE_OPS and type(op) not in METHODS and type(op) not in (ir.For, ir.While, ir.If):
                 raise UnsupportedError(f"the interpreter cannot run {op.mnemonic}", op.span)
         ids = ((i, j, k) for k in range(z) for j in range(y) for i in range(x))
-        _schedule((Program(launch, program_id) for program_id in ids), launch.memory)
+        check = check or Checker.installed
+        _schedule(map(check.watch(launch) if check else functools.partial(Program, launch), ids), launch.memory)
 
 
 def _schedule(programs: Iterable[Program], memory: Memory) -> None:

@@ -41,11 +41,8 @@ class Extent(NamedTuple):
 
 
 class Violation(NamedTuple):
-    """The first of `total` addresses that may not be accessed, by its position among those given."""
-
-    position: int
-    total: int
     problem: str
+    wrong: Array  # a flag for each of the addresses that were given
 
 
 @functools.cache
@@ -85,33 +82,38 @@ class Memory:
     def _anywhere(self) -> list[Extent]:
         return _mapped_extents()
 
-    def _reach(self, op: ir.Access) -> list[Extent]:
+    def reach(self, op: ir.Access) -> list[Extent]:
         origin = self._origins.get(op.pointer)
         if origin is None or not origin <= self._extents.keys():
             return self._anywhere
         return [self._extents[position] for position in sorted(origin)]
 
-    def describe(self, op: ir.Access, address: int) -> str:
-        """An address as an element of the argument that it is in, or is closest to."""
-        size, reach = op.pointer.pointee.size, self._reach(op)
+    def _owner(self, op: ir.Access, address: int) -> Extent | None:
+        """The argument that an address is in, or that it has strayed from."""
+        reach = self.reach(op)
         if not reach[0].name:
             reach = [extent for extent in self._extents.values() if extent.start <= address < extent.stop]
-        if not reach:
-            return f"address {address % (1 << 64):#x}"
-        nearest = min(reach, key=lambda extent: max(extent.start - address, address - extent.stop + 1, 0))
-        element = f"{nearest.name}[{(address - nearest.base) // size}]"
-        if nearest.start <= address <= nearest.stop - size:
-            return element
-        first, last = -((nearest.base - nearest.start) // size), (nearest.stop - nearest.base) // size - 1
-        return f"{element}, where " + (f"only {first} to {last} exist" if first <= last else "no elements exist")
+        return min(reach, key=lambda extent: max(extent.start - address, address - extent.stop + 1, 0), default=None)
+
+    def name(self, op: ir.Access, address: int) -> str:
+        owner, size = self._owner(op, address), op.pointer.pointee.size
+        return f"{owner.name}[{(address - owner.base) // size}]" if owner else f"address {address % (1 << 64):#x}"
+
+    def limits(self, op: ir.Access, address: int) -> str:
+        """A clause that gives the valid indices, to follow the name of an element that is out of bounds."""
+        owner, size = self._owner(op, address), op.pointer.pointee.size
+        if owner is None:
+            return ""
+        first, last = -((owner.base - owner.start) // size), (owner.stop - owner.base) // size - 1
+        return f", where only {first} to {last} exist" if first <= last else ", which has no elements"
 
     def violation(self, op: ir.Access, addresses: Array) -> Violation | None:
         """What is wrong, if anything, with `op` touching these addresses, of which there is at least one."""
         size, writes = op.pointer.pointee.size, bool(op.effects & ir.Effect.WRITE)
-        reach, lowest, highest = self._reach(op), int(addresses.min()), int(addresses.max())
+        reach, lowest, highest = self.reach(op), int(addresses.min()), int(addresses.max())
         misaligned = addresses & size - 1 != 0
         if misaligned.any():
-            return Violation(int(misaligned.argmax()), int(misaligned.sum()), "misaligned")
+            return Violation("misaligned", misaligned)
         if any(e.start <= lowest and highest + size <= e.stop and (e.writable or not writes) for e in reach):
             return None
         outside, read_only = np.ones(len(addresses), bool), np.full(len(addresses), writes)
@@ -122,7 +124,7 @@ class Memory:
                 read_only &= ~(within & extent.writable)
         for wrong, problem in ((outside, "out-of-bounds"), (read_only, "read-only")):
             if wrong.any():
-                return Violation(int(wrong.argmax()), int(wrong.sum()), problem)
+                return Violation(problem, wrong)
         return None
 
     def read(self, addresses: Array, dtype: ir.DType) -> Array:

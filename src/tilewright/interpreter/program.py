@@ -172,11 +172,17 @@ class Program:
         return addresses, live
 
     def access_error(self, op: ir.Access, addresses: Array, live: Array, violation: Violation) -> KernelError:
-        target = self.memory.describe(op, int(addresses[violation.position]))
-        where = self.place(live, violation.position) + (f" and {violation.total - 1} more" * (violation.total > 1))
-        if violation.problem == "read-only":
-            return KernelError(f"{verb(op)} {target}, which is read-only ({where})", op.span)
-        return KernelError(f"{violation.problem} {verb(op)} {target} ({where})", op.span)
+        position, others = int(violation.wrong.argmax()), int(violation.wrong.sum()) - 1
+        address = int(addresses[position])
+        access = f"{verb(op)} {self.memory.name(op, address)}"
+        message = {
+            "out-of-bounds": f"out-of-bounds {access}{self.memory.limits(op, address)}",
+            "misaligned": f"misaligned {access}",
+            "read-only": f"{access}, which is read-only",
+        }[violation.problem]
+        return KernelError(
+            f"{message} ({self.place(live, position)}{f' and {others} more' if others else ''})", op.span
+        )
 
     def place(self, among: Array, position: int = 0) -> str:
         """Names this program and one of the true elements of a tile."""

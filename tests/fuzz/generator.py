@@ -1,0 +1,299 @@
+"""Puts whole kernels together: the grid, the loops and branches, and stores for whatever nothing else has used."""
+
+import math
+import random
+from typing import NamedTuple
+
+from fuzz import accesses, operations
+from fuzz.accesses import load, local_axis, ragged
+from fuzz.cases import Buffer, Case, Line
+from fuzz.values import LIMITS, STORABLE, Axis, Writer, bits, is_float, wrapped
+
+
+class Profile(NamedTuple):
+    name: str
+    rows: list[int]  # tile extents to choose from
+    columns: list[int]
+    statements: int
+
+
+PROFILES = [
+    *[Profile("tiles", [1, 2, 4, 8, 16, 16, 32, 32, 64], [1, 2, 4, 8, 16, 32, 32, 64, 64, 128], 7)] * 5,
+    *[Profile("odd", [1, 3, 4, 5, 6, 7, 12, 16, 24, 33], [2, 3, 5, 8, 10, 20, 32, 48, 65, 96], 6)] * 4,
+    *[Profile("rows", [1, 1, 2, 4], [128, 256, 384, 512, 1000, 1024, 2048, 4096], 5)] * 3,
+    *[Profile("dots", [16, 32, 48, 64, 64, 64, 128, 128], [8, 16, 24, 32, 64, 64, 96, 128, 128], 3)] * 8,
+]
+
+COMPUTATIONS = {
+    operations.binary: 10,
+    operations.unary: 4,
+    operations.mask_by_position: 2,
+    operations.outer: 2,
+    operations.reduce: 6,
+    operations.scan: 2,
+    operations.permute: 3,
+    operations.reshape: 3,
+    operations.rearrange: 4,
+    operations.dot: 2,
+}
+
+
+def generate(seed):
+    return _Generator(random.Random(seed)).case()
+
+
+class _Generator(Writer):
+    def __init__(self, random):
+        self.profile = random.choice(PROFILES)
+        grid = random.choice([(1,), (1,), (2,), (3,), (3,), (2, 2), (2, 2), (3, 2), (1, 3), (2, 1, 2)])
+        self.is_vast = random.random() < 0.02
+        super().__init__(random, random.choice([(150,), (12, 13)]) if self.is_vast else grid)
+
+    def case(self):
+        extents = [self.extent(self.profile.rows), self.extent(self.profile.columns)]
+        grid_axes = self.random.sample(range(len(self.grid)), len(self.grid))
+        self.main = [
+            self.grid_axis(n, grid_axes.pop()) if grid_axes and self.chance(0.8) else local_axis(self, n)
+            for n in extents
+        ]
+        self.scope.axes += self.main
+        if self.chance(0.05):
+            self.say(f"if {self.program()} == 1: return")
+        if self.profile.name == "dots" and self.chance(0.15) and not self.is_vast:
+            self.tile_loop()
+        else:
+            self.main_part()
+        self.settle(self.scope.values)
+        area = math.prod(extents)
+        warps = self.pick(4, 4, 8) if area > 4096 else self.pick(1, 2, 4, 4, 4, 4, 8, 16 if area >= 256 else 8)
+        options = {"num_warps": warps, "num_stages": self.pick(1, 2, 3, 3, 3, 4, 5)}
+        return Case(self.preamble + self.scope.lines, self.arguments, self.grid, options)
+
+    def main_part(self):
+        if self.profile.name == "dots" and self.chance(0.8):
+            self.loop(self.pick(self.product_trip, self.product_trip, self.product_trip, self.attention_trip))
+        else:
+            self.fresh_load()
+        self.statements(self.random.randint(0, 1 if self.is_vast else self.profile.statements))
+
+    def extent(self, choices):
+        return self.random.choice([n for n in choices if not self.is_vast or n <= max(64, choices[0])])
+
+    def grid_axis(self, extent, axis):
+        start, indices, length = self.name("at"), self.name("i"), ragged(self, extent, self.grid[axis])
+        self.preamble.append(Line(f"{start} = tl.program_id({axis}) * {extent}"))
+        self.preamble.append(Line(f"{indices} = {start} + tl.arange(0, {extent})"))
+        return Axis(indices, start, extent, self.number("n", length), length, length % extent != 0, grid_axis=axis)
+
+    # ---- Straight-line code
+
+    def fresh_load(self):
+        moving = [axis for axis in self.scope.axes if axis.loop is self.scope]
+        pool = moving + self.random.sample(self.main, 2) if moving else self.main
+        axes = self.pick(pool[:2], pool[:2], pool[:2], pool[:2][::-1], pool[:1], pool[1:2], [])
+        if self.chance(0.1):
+            axes = [local_axis(self, self.pick(2, 3, 4)), *axes]
+        while math.prod(axis.extent for axis in axes) > operations.MAX_ELEMENTS:
+            axes = axes[1:]
+        return load(self, axes, self.random.choice(STORABLE), self.pick(3, 3, 100))
+
+    def statements(self, count):
+        for _ in range(count):
+            nests = len(self.scopes) < 3 and self.scope.runs <= 4 and not self.is_vast
+            roll = self.random.random()
+            if roll < 0.1 and nests:
+                self.loop(self.plain_trip)
+            elif roll < 0.17 and nests:
+                self.branch()
+            elif roll < 0.24:
+                self.fresh_load()
+            elif roll < 0.28:
+                accesses.through_memory(self, self.take() or self.fresh_load())
+            else:
+                self.compute()
+
+    def compute(self):
+        x = self.take() or self.fresh_load()
+        self.used.add(x.text)
+        weights = {**COMPUTATIONS, operations.dot: 12} if self.profile.name == "dots" else COMPUTATIONS
+        while not self.random.choices(list(weights), list(weights.values()))[0](self, x):
+            pass
+
+    def settle(self, values):
+        """Makes every unused value show in memory."""
+        for value in [value for value in values if value.text not in self.used]:
+            if self.chance(0.12):
+                count = len(self.scope.values)
+                accesses.atomic(self, value)
+                for old in self.scope.values[count:]:
+                    accesses.store(self, old)
+            else:
+                accesses.store(self, value)
+
+    # ---- Loops and branches
+
+    def condition(self):
+        scalar = self.take(lambda value: not value.shape)
+        tests = [f"{self.program()} % 2 == 0", f"{self.argument('flag', self.pick(0, 2))} > 0"]
+        tests += [f"{axis.start} % 3 != 1" for axis in self.scope.axes if axis.loop]
+        return f"{scalar.to('int32')} % 2 == 0" if scalar else self.random.choice(tests)
+
+    def export(self, scope, outer, trips):
+        """Carries the unused values of a block out of it, or stores them."""
+        exported = []
+        for value in [value for value in scope.values[len(outer.values) :] if value.text not in self.used]:
+            if self.chance(0.25):
+                self.settle([value])
+                continue
+            name, x = self.name("c"), value.arithmetic().within(LIMITS[value.arithmetic().dtype] // (trips + 2))
+            updates = [f"{name} += {x}"] * 3 + [f"{name} = {x}", f"{name} = tl.maximum({name}, {x}).to(tl.{x.dtype})"]
+            updates += [f"{name} = {name} * 3 + {x}"] * (not is_float(x.dtype))
+            self.used.add(value.text)
+            scope.before.append(Line(f"{name} = tl.full({x.shape}, {self.pick(0, 0, 1)}, tl.{x.dtype})"))
+            self.say(self.random.choice(updates))
+            exported.append(x.but(name, bound=x.bound * trips + 1 if is_float(x.dtype) else wrapped(x.dtype)))
+        return exported
+
+    def close(self, header, scopes, exported):
+        for scope in scopes:
+            self.scope.lines += scope.before
+        self.scope.lines.append(Line(header, blocks=[scope.lines + scope.last for scope in scopes]))
+        for value in exported:
+            self.define(value)
+
+    def branch(self):
+        header, outer, scopes, exported = f"if {self.condition()}:", self.scope, [], []
+        for _ in range(self.pick(1, 2)):
+            with self.inside(1) as scope:
+                self.statements(self.pick(1, 2))
+                exported += self.export(scope, outer, 1)
+            scopes.append(scope)
+        self.close(header, scopes, exported)
+
+    def loop(self, write_trip):
+        is_product = write_trip != self.plain_trip
+        extent = self.pick(16, 32, 32, 64, 64, 48, 128) if is_product else self.extent(self.profile.columns)
+        trips, outer = 2 if self.is_vast else self.pick(0, 1, 2, 3, 3, 4, 5, 7), self.scope
+        with self.inside(max(trips, 1)) as scope:
+            header, axis = self.loop_header(extent, trips)
+            scope.axes.append(axis)
+            if self.chance(0.03):
+                self.say(f"if {self.condition()}: break")
+            exported = write_trip(axis, max(trips, 1), outer)
+            exported += self.export(scope, outer, max(trips, 1))
+        self.close(header, [scope], exported)
+
+    def loop_header(self, extent, trips):
+        length = ragged(self, extent, trips) if trips else 0
+        size, counter, indices = self.number("n", length), self.name("k"), self.name("i")
+        start, first, step, stop = counter, "0", extent, size
+        if self.chance(0.12):
+            counts = self.argument("counts", Buffer("int32", math.prod(self.grid), 0, trips))
+            stop = self.pick(f"tl.load({counts} + {self.program()})", "(tl.program_id(0) + 1)")
+            stop = f"tl.minimum({stop} * {extent}, {size})"
+        style = self.pick(*["offsets"] * 5, *["counts"] * 4, "down", "late", "while", "staged")
+        if style in ("counts", "down"):
+            start, header = f"({counter} * {extent})", f"for {counter} in range(tl.cdiv({stop}, {extent})):"
+            if style == "down":
+                first, step = f"((tl.cdiv({stop}, {extent}) - 1) * {extent})", -extent
+                header = f"for {counter} in range(tl.cdiv({stop}, {extent}) - 1, -1, -1):"
+        elif style == "while":
+            self.scope.before.append(Line(f"{counter} = 0"))
+            self.scope.last.append(Line(f"{counter} += {extent}"))
+            header = f"while {counter} < {stop}:"
+        elif style == "staged":
+            header = f"for {counter} in tl.range(0, {stop}, {extent}, num_stages={self.pick(1, 2, 4)}):"
+        else:
+            first = f"(tl.program_id(0) % 2 * {extent})" if style == "late" else "0"
+            header = f"for {counter} in range({first}, {stop}, {extent}):"
+        self.say(f"{indices} = {start} + tl.arange(0, {extent})")
+        overhangs = length % extent != 0
+        return header, Axis(indices, start, extent, size, length, overhangs, loop=self.scope, first=first, step=step)
+
+    def plain_trip(self, axis, trips, outer):
+        """Any statements, which may read a state that the trip then replaces."""
+        state = self.take() if self.chance(0.4) else None
+        if state:
+            initial = state.arithmetic().tame(50)
+            state = initial.but(self.name("c"), bound=50)
+            self.scope.before.append(Line(f"{state} = {initial}"))
+            self.define(state)
+        self.fresh_load()
+        self.statements(self.pick(0, 1, 2, 3))
+        if not state:
+            return []
+        other = operations.partner(self, state.shape, state.dtype).tame(50)
+        self.say(f"{state} = {state.but(f'({state} + {other})', bound=100).tame(50)}")
+        return [state]
+
+    def accumulator(self, product, bound):
+        name = self.name("c")
+        self.scope.before.append(
+            Line(f"{name} = tl.full({product.shape}, {self.pick(0, 0, 0, 1)}, tl.{product.dtype})")
+        )
+        return product.but(name, bound=bound + 1)
+
+    def dot_type(self, *extents):
+        """One whose operands fit in shared memory."""
+        fitting = [dtype for dtype in operations.DOT_TYPES if max(extents) * sum(extents) * bits(dtype) <= 2**20]
+        return self.random.choice(fitting)
+
+    def product_trip(self, k, trips, outer):
+        (m, n), totals, a = self.main, [], None
+        dtype = self.dot_type(m.extent, n.extent, k.extent)
+        bound = 1 if "float8" in dtype else 3
+        for _ in range(self.pick(1, 1, 1, 2) if m.extent * n.extent <= 8192 else 1):
+            a = a if a and self.chance(0.5) else operations.operand(self, [m, k], dtype, bound)
+            b = operations.operand(self, [k, n], dtype, bound)
+            product = operations.dot_call(self, a, b)
+            if not totals or self.chance(0.5):
+                totals.append(self.accumulator(product, 4 * trips * product.bound))
+            total = totals[-1]
+            inside, outside = f"{total} = {operations.dot_call(self, a, b, total)}", f"{total} += {product}"
+            update = Line(
+                self.pick(*[inside] * 5, *[outside] * 4, f"{total} += {product} * 2", f"{total} = {product} - {total}")
+            )
+            self.scope.lines.append(Line(f"if {self.condition()}:", blocks=[[update]]) if self.chance(0.05) else update)
+        if self.chance(0.2):
+            if self.chance(0.4):
+                self.define(totals[0])
+            self.statements(1)
+        return totals
+
+    def attention_trip(self, n, trips, outer):
+        """A product with an operand from outside the loop, a row statistic, and a second product that accumulates."""
+        m, d = self.main
+        dtype = self.pick("float16", "float16", "bfloat16")
+        self.scopes.append(outer)
+        queries = operations.operand(self, [m, d], dtype, 2)
+        self.scopes.pop()
+        scores = self.define(operations.dot_call(self, queries, operations.operand(self, [d, n], dtype, 2)))
+        self.used.add(scores.text)
+        if self.chance(0.4):
+            scores = operations.mask_by_position(self, scores)
+        top = self.define(scores.but(f"tl.max({scores}, 1)", shape=(m.extent,)))
+        weights = scores.but(f"({scores} - {top}[:, None])", bound=2 * scores.bound).tame(6).to(dtype)
+        values = operations.operand(self, [n, d], dtype, 3)
+        product = operations.dot_call(self, weights, values)
+        total = self.accumulator(product, trips * product.bound)
+        rescaled = f"{total} * tl.where({top} > 5, 1.0, -1.0)[:, None]" if self.chance(0.7) else total
+        self.say(f"{total} = {operations.dot_call(self, weights, values, rescaled)}")
+        self.used.add(scores.text)
+        return [total]
+
+    def tile_loop(self):
+        """A persistent kernel: each program takes every so many tiles of rows."""
+        extent, tiles = self.main[0].extent, self.grid[0] + self.pick(0, 1, 2)
+        length, tile, indices = ragged(self, extent, tiles), self.name("k"), self.name("i")
+        with self.inside(-(-tiles // self.grid[0])) as scope:
+            self.say(f"{indices} = {tile} * {extent} + tl.arange(0, {extent})")
+            size = self.number("n", length)
+            self.main[0] = Axis(
+                indices, f"({tile} * {extent})", extent, size, length, length % extent != 0, grid_axis=0
+            )
+            scope.axes = [axis for axis in scope.axes if axis.grid_axis != 0 or axis is self.main[1]] + [self.main[0]]
+            self.main_part()
+            self.settle(scope.values)
+        self.close(
+            f"for {tile} in range(tl.program_id(0), tl.cdiv({size}, {extent}), tl.num_programs(0)):", [scope], []
+        )

@@ -1,0 +1,130 @@
+"""Runs cases in a child process, so that a compiler that crashes or a kernel that hangs is one more finding."""
+
+import multiprocessing
+import os
+import re
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from support.arrays import is_float, wide
+from support.sources import load
+from support.targets import Launcher
+
+from fuzz.cases import allocate
+from tilewright.errors import OutOfResources
+from tilewright.interpreter import Checker
+
+ORACLE = "interpreter"
+
+
+class Failure(NamedTuple):
+    target: str
+    kind: str  # the same for failures that are likely to have one cause
+    detail: str
+
+
+DOES_NOT_FIT = "does not fit"
+
+
+def execute(text, target):
+    """The contents of every buffer after the launch."""
+    module = load(f"from fuzz.cases import Buffer\n{text}")
+    values, storages = allocate(module["ARGUMENTS"])
+    with Checker().install() as checker:
+        Launcher(target)(module["kernel"], module["GRID"], *values.values(), **module["OPTIONS"])
+    if checker.faults:
+        raise checker.faults[0]
+    return storages
+
+
+def difference(got, want):
+    for name in want:
+        a, b = (wide(x[name]) if is_float(x[name].dtype) else x[name] for x in (got, want))
+        wrong = np.flatnonzero((a != b) & ((a == a) | (b == b)))
+        if len(wrong):
+            shown, tally = wrong[:6], f"{len(wrong)} of {len(a)} differ"
+            return f"{name}{shown.tolist()} is {a[shown].tolist()}, not {b[shown].tolist()} ({tally})"
+    return None
+
+
+def _describe(error, target):
+    if isinstance(error, OutOfResources):
+        return Failure(target, DOES_NOT_FIT, str(error))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    words = re.sub(r"<[^>]*>|\S*\d\S*", "", getattr(error, "message", str(error)).split("\n")[0]).split()[:4]
+    kind = f"{type(error).__name__} in {Path(frame.filename).name}:{frame.name} {' '.join(words)}"
+    return Failure(target, kind, "".join(traceback.format_exception(error, limit=-5)))
+
+
+def _serve(connection, environment):
+    os.environ.update(environment)
+    want = None
+    while request := connection.recv():
+        text, target = request
+        try:
+            got = execute(text, target)
+        except Exception as error:
+            connection.send(_describe(error, target))
+            continue
+        want = got if target == ORACLE else want
+        detail = difference(got, want)
+        connection.send(detail and Failure(target, "wrong values", detail))
+
+
+class Worker:
+    CASES_PER_PROCESS = 500  # compiled code is never unloaded
+
+    def __init__(self, timeout, environment=()):
+        self.timeout, self.environment = timeout, dict(environment)
+        self.process, self.cases = None, 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.join()
+            self.connection.close()
+            self.process = None
+
+    def _ask(self, text, target):
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")
+            self.connection, theirs = context.Pipe()
+            self.process = context.Process(target=_serve, args=(theirs, self.environment), daemon=True)
+            self.process.start()
+            theirs.close()
+        try:
+            self.connection.send((text, target))
+            if self.connection.poll(self.timeout):
+                failure = self.connection.recv()
+                if failure and target.startswith("cuda") and re.search("CUDA|Accelerator", failure.detail):
+                    self.stop()  # the context is lost
+                return failure
+            failure = Failure(target, "hang", f"no answer in {self.timeout} s")
+        except (EOFError, ConnectionError):
+            self.process.join()
+            failure = Failure(target, "crash", f"the process ended with code {self.process.exitcode}")
+        self.stop()
+        return failure
+
+    def compare(self, text, targets):
+        """How the targets fail on this case. A failure of the interpreter means that the case itself is illegal."""
+        self.cases += 1
+        if self.cases % self.CASES_PER_PROCESS == 0:
+            self.stop()
+        failures, oracle_process = [], None
+        for target in targets:
+            if self.process is None or self.process is not oracle_process:
+                if illegal := self._ask(text, ORACLE):
+                    return [illegal]
+                oracle_process = self.process
+            if target != ORACLE and (failure := self._ask(text, target)):
+                failures.append(failure)
+        return failures

@@ -1,0 +1,270 @@
+"""Matrix products: alone, in loops, chained, and with everything that users put before and after them."""
+
+import numpy as np
+from support.arrays import FP8, bfloat16, blank, each, normal, same, whole, wide
+from support.tiles import get, put
+
+import tilewright as tw
+import tilewright.language as tl
+
+f16, f32 = np.float16, np.float32
+
+
+@tw.jit
+def one_dot(a, b, c, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, PRECISION: tl.constexpr = None):
+    put(c, tl.dot(get(a, A), get(b, B), get(c, C), input_precision=PRECISION, out_dtype=c.dtype.element_ty))
+
+
+def check_one_dot(launch, sizes, left, right, result, **options):
+    *batch, m, n, k = sizes
+    a, b, c = whole((*batch, m, k), left), whole((*batch, k, n), right, seed=1), whole((*batch, m, n), result, seed=2)
+    want = wide(a) @ wide(b) + c
+    launch(one_dot, 1, a, b, c, a.shape, b.shape, c.shape, **options)
+    same(c, want)
+
+
+@each("sizes", [(64, 64, 64), (16, 8, 32)])
+@each(
+    "left,right,result",
+    [
+        (f16, f16, f32),
+        (f16, f16, f16),
+        (bfloat16, bfloat16, f32),
+        (f32, f32, f32),
+        (np.float64, np.float64, np.float64),
+        (np.int8, np.int8, np.int32),
+        (FP8[0], FP8[0], f32),
+        (FP8[1], FP8[0], f32),
+    ],
+)
+def test_types(launch, sizes, left, right, result):
+    check_one_dot(launch, sizes, left, right, result)
+
+
+@each(
+    "sizes,warps",
+    [
+        ((1, 1, 1), 1),
+        ((1, 64, 32), 4),
+        ((32, 1, 16), 2),
+        ((4, 4, 4), 4),
+        ((16, 16, 16), 8),
+        ((5, 7, 3), 4),
+        ((48, 24, 40), 4),
+        ((64, 96, 80), 4),
+        ((192, 40, 16), 4),
+        ((32, 128, 64), 2),
+        ((128, 128, 32), 8),
+        ((64, 256, 16), 8),
+        ((256, 16, 128), 4),
+        ((2, 32, 32, 16), 4),
+        ((3, 16, 8, 20), 1),
+    ],
+)
+def test_sizes(launch, sizes, warps):
+    check_one_dot(launch, sizes, f16, f16, f32, num_warps=warps)
+
+
+@each("precision,tolerance", [("ieee", 2e-5), ("tf32x3", 1e-4), ("tf32", 5e-2)])
+def test_precision(launch, precision, tolerance):
+    a, b, c = normal((64, 32)), normal((32, 32), seed=1), blank((64, 32), f32, 0)
+    launch(one_dot, 1, a, b, c, a.shape, b.shape, c.shape, precision)
+    np.testing.assert_allclose(c, wide(a) @ wide(b), rtol=0, atol=tolerance)
+
+
+@tw.jit
+def matmul(
+    a, b, c, m, n, k, a_row, a_column, b_row, b_column,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STYLE: tl.constexpr = "masks",
+):  # fmt: skip
+    tile_m, tile_n = tl.program_id(0) // tl.cdiv(n, BN), tl.program_id(0) % tl.cdiv(n, BN)
+    rows, columns, inner = tile_m * BM + tl.arange(0, BM), tile_n * BN + tl.arange(0, BN), tl.arange(0, BK)
+    total = tl.zeros((BM, BN), tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32)
+    if STYLE == "masks":
+        for start in range(0, k, BK):
+            ks = start + inner
+            left = tl.load(a + rows[:, None] * a_row + ks[None, :] * a_column, (rows[:, None] < m) & (ks[None, :] < k))
+            right = tl.load(b + ks[:, None] * b_row + columns[None, :] * b_column, (ks[:, None] < k) & (columns < n))
+            total += tl.dot(left, right)
+    elif STYLE == "wrapping":
+        lefts = a + (rows % m)[:, None] * a_row + inner[None, :] * a_column
+        rights = b + inner[:, None] * b_row + (columns % n)[None, :] * b_column
+        for step in range(tl.cdiv(k, BK)):
+            left = tl.load(lefts, mask=inner[None, :] < k - step * BK, other=0.0)
+            total = tl.dot(left, tl.load(rights, mask=inner[:, None] < k - step * BK, other=0.0), total)
+            lefts += BK * a_column
+            rights += BK * b_row
+    elif STYLE == "blocks":
+        lefts = tl.make_block_ptr(a, (m, k), (a_row, a_column), (tile_m * BM, 0), (BM, BK), (1, 0))
+        rights = tl.make_block_ptr(b, (k, n), (b_row, b_column), (0, tile_n * BN), (BK, BN), (1, 0))
+        for _ in range(0, k, BK):
+            total += tl.dot(tl.load(lefts, boundary_check=(0, 1)), tl.load(rights, boundary_check=(0, 1)))
+            lefts, rights = tl.advance(lefts, (0, BK)), tl.advance(rights, (BK, 0))
+    else:
+        lefts = tl.make_tensor_descriptor(a, [m, k], [a_row, 1], [BM, BK])
+        rights = tl.make_tensor_descriptor(b, [n, k], [b_column, 1], [BN, BK])
+        for start in range(0, k, BK):
+            total = tl.dot(lefts.load([tile_m * BM, start]), rights.load([tile_n * BN, start]).T, total)
+    tl.store(c + rows[:, None] * n + columns[None, :], total, mask=(rows[:, None] < m) & (columns[None, :] < n))
+
+
+def check_matmul(launch, sizes, tile, orders="rr", dtype=f16, result=f32, **options):
+    """`orders` says of each operand whether its rows or its columns are contiguous."""
+    m, n, k = sizes
+    a, b = whole((m, k), dtype), whole((k, n), dtype, seed=1)
+    a, b = (x if order == "r" else x.T.copy().T for x, order in zip((a, b), orders, strict=True))
+    c, strides = blank((m, n), result), [stride // x.itemsize for x in (a, b) for stride in x.strides]
+    launch(matmul, tw.cdiv(m, tile[0]) * tw.cdiv(n, tile[1]), a, b, c, m, n, k, *strides, *tile, **options)
+    same(c, wide(a) @ wide(b))
+
+
+@each("orders", ["rr", "rc", "cr", "cc"])
+@each("dtype", [f16, f32, np.int8])
+def test_operands_in_either_order(launch, orders, dtype):
+    check_matmul(launch, (80, 96, 160), (64, 64, 32), orders, dtype)
+
+
+@each(
+    "tile,warps,stages,dtype",
+    [
+        ((128, 128, 64), 4, 3, f16),
+        ((128, 256, 64), 8, 4, bfloat16),
+        ((64, 32, 128), 4, 2, f16),
+        ((128, 64, 128), 8, 3, FP8[0]),
+        ((32, 64, 16), 2, 5, f16),
+        ((16, 16, 16), 1, 1, bfloat16),
+        ((64, 96, 48), 4, 3, f16),
+    ],
+)
+def test_tiles_warps_and_stages(launch, tile, warps, stages, dtype):
+    sizes = 2 * tile[0] - 8, tile[1] + 16, 5 * tile[2] + 16
+    check_matmul(launch, sizes, tile, "rc", dtype, f16, num_warps=warps, num_stages=stages)
+
+
+@each("sizes", [(128, 64, 128), (72, 88, 104), (67, 35, 45), (3, 200, 8), (64, 64, 0)])
+@each("style", ["masks", "wrapping", "blocks"])
+def test_ways_of_addressing(launch, sizes, style):
+    check_matmul(launch, sizes, (64, 64, 32), STYLE=style)
+
+
+def test_descriptors_feed_a_dot(launch):
+    check_matmul(launch, (72, 88, 104), (64, 64, 64), "rc", STYLE="descriptors")
+
+
+def test_more_tiles_than_multiprocessors(launch):
+    check_matmul(launch, (64 * 17 * (1 + 3 * launch.on_card), 16 * 9, 64), (64, 16, 32))
+
+
+@tw.jit
+def strided_tiles_with_epilogue(a, b, bias, c, peaks, m, k, BM: tl.constexpr, N: tl.constexpr, BK: tl.constexpr):
+    for tile in range(tl.program_id(0), tl.cdiv(m, BM), tl.num_programs(0)):
+        rows, inner, columns = tile * BM + tl.arange(0, BM), tl.arange(0, BK), tl.arange(0, N)
+        total = tl.zeros((BM, N), tl.float32)
+        for start in range(0, k, BK):
+            left = tl.load(a + rows[:, None] * k + start + inner[None, :], mask=rows[:, None] < m)
+            total = tl.dot(left, get(b + start * N, (BK, N)), total)
+        total = tl.maximum(total + tl.load(bias + columns)[None, :], 0.0)
+        tl.store(peaks + rows, tl.max(total, 1), mask=rows < m)
+        tl.store(c + columns[None, :] * m + rows[:, None], total, mask=rows[:, None] < m)
+
+
+@each("rows,warps", [(64, 4), (128, 8)])
+def test_programs_loop_over_tiles(launch, rows, warps):
+    a, b, bias = whole((304, 96), f16), whole((96, 64), f16, seed=1), whole(64, f32, -20, 20)
+    c, peaks = blank((64, 304), f16), blank(304, f32)
+    launch(strided_tiles_with_epilogue, 2, a, b, bias, c, peaks, 304, 96, rows, 64, 32, num_warps=warps)
+    want = np.maximum(wide(a) @ wide(b) + bias, 0)
+    same(c.T, want)
+    same(peaks, want.max(1))
+
+
+@tw.jit
+def split_inner(a, b, c, k, T: tl.constexpr):
+    t, total = tl.arange(0, T), tl.zeros((T, T), tl.float32)
+    for start in range(tl.program_id(0) * T, k, tl.num_programs(0) * T):
+        total += tl.dot(tl.load(a + t[:, None] * k + start + t[None, :]), get(b + start * T, (T, T)))
+    tl.atomic_add(c + t[:, None] * T + t[None, :], total)
+
+
+def test_partial_products_meet_by_atomics(launch):
+    a, b, c = whole((64, 448), f16), whole((448, 64), f16, seed=1), blank((64, 64), f32, 0)
+    launch(split_inner, 3, a, b, c, 448, 64)
+    same(c, wide(a) @ wide(b))
+
+
+@tw.jit
+def packed_weights(a, packed, scales, c, k, T: tl.constexpr):
+    t, total = tl.arange(0, T), tl.zeros((T, T), tl.float32)
+    for start in range(0, k, T):
+        codes = tl.load(packed + ((start + t) // 2)[:, None] * T + t[None, :]) >> (t % 2 * 4)[:, None] & 15
+        weights = (codes.to(tl.float16) - 8) * tl.load(scales + start + t)[None, :]
+        total = tl.dot(tl.load(a + t[:, None] * k + start + t[None, :]), weights, total)
+    put(c, total)
+
+
+def test_weights_unpacked_on_the_way_in(launch):
+    a, codes, scales = whole((64, 192), f16), whole((192, 64), np.uint8, 0, 15), whole((3, 64), f16, 1, 4)
+    c = blank((64, 64), f32)
+    launch(packed_weights, 1, a, codes[0::2] | codes[1::2] << 4, scales, c, 192, 64)
+    same(c, wide(a) @ ((wide(codes) - 8) * scales.repeat(64, 0)))
+
+
+@tw.jit
+def gated_experts(x, tokens, gate, up, out, k, M: tl.constexpr, N: tl.constexpr, BK: tl.constexpr):
+    rows = get(tokens, (M, 1))
+    g, u = tl.zeros((M, N), tl.float32), tl.zeros((M, N), tl.float32)
+    for start in range(0, k, BK):
+        left = tl.load(x + rows * k + start + tl.arange(0, BK)[None, :], mask=rows >= 0)
+        g += tl.dot(left, get(gate + start * N, (BK, N)))
+        u += tl.dot(left, get(up + start * N, (BK, N)))
+    put(out, g * u)
+
+
+@each("m", [16, 64])
+def test_gathered_rows_feed_two_dots(launch, m):
+    x, gate, up = whole((40, 128), f16), whole((128, 32), f16, seed=1), whole((128, 32), f16, seed=2)
+    tokens, out = whole(m, np.int32, -5, 39), blank((m, 32), f32)
+    launch(gated_experts, 1, x, tokens, gate, up, out, 128, m, 32, 32)
+    rows = np.where(tokens[:, None] >= 0, wide(x)[tokens], 0)
+    same(out, (rows @ gate) * (rows @ up))
+
+
+@tw.jit
+def chain(a, b, c, out, T: tl.constexpr, PLACE: tl.constexpr):
+    first, other = tl.dot(get(a, (T, T)), get(b, (T, T))).to(c.dtype.element_ty), get(c, (T, T))
+    if PLACE == "left":
+        put(out, tl.dot(first, other))
+    elif PLACE == "right":
+        put(out, tl.dot(other, first))
+    elif PLACE == "turned":
+        put(out, tl.dot(first.T, other))
+    else:
+        put(out, tl.dot(first, first.T))
+
+
+@each("place", ["left", "right", "turned", "both"])
+@each("dtype,t", [(f16, 64), (f32, 32), (np.int8, 64)])
+def test_a_product_becomes_an_operand(launch, place, dtype, t):
+    a, b, c = (whole((t, t), dtype, -1, 1, seed) for seed in range(3))
+    out, first = blank((t, t), f32), wide(a) @ wide(b)
+    launch(chain, 1, a, b, c, out, t, place)
+    same(out, {"left": first @ c, "right": c @ first, "turned": first.T @ c, "both": first @ first.T}[place])
+
+
+@tw.jit
+def linear_attention(q, k, v, out, chunks, T: tl.constexpr, D: tl.constexpr):
+    state = tl.zeros((D, D), tl.float32)
+    for chunk in range(chunks):
+        at = chunk * T * D
+        put(out + at, tl.dot(get(q + at, (T, D)), state.to(tl.float16)))
+        if chunk != 1:
+            state += tl.dot(get(k + at, (T, D)).T, get(v + at, (T, D)))
+
+
+@each("t,d", [(64, 64), (16, 32)])
+def test_an_accumulator_is_also_an_operand(launch, t, d):
+    q, k, v = (whole((4, t, d), f16, -1, 1, seed) for seed in range(3))
+    out, updates = blank((4, t, d), f32), wide(k).transpose(0, 2, 1) @ wide(v)
+    launch(linear_attention, 1, q, k, v, out, 4, t, d)
+    updates[1] = 0
+    same(out, wide(q) @ (updates.cumsum(0) - updates))
