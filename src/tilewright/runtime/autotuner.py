@@ -8,12 +8,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 from tilewright.errors import LaunchError, OutOfResources, PTXASError
-from tilewright.runtime import environment, timing, tuning, tuning_records
+from tilewright.runtime import environment, native, timing, tuning, tuning_records
 from tilewright.runtime.config import Config
-from tilewright.runtime.jit import KernelInterface
+from tilewright.runtime.jit import JITFunction, KernelInterface
 from tilewright.runtime.tuning import Search
 
 __all__ = ["Autotuner", "Config", "Heuristics", "OutOfResources", "PTXASError", "autotune", "heuristics"]
@@ -66,6 +67,42 @@ class Autotuner(KernelInterface):
         self.nargs: dict[str, Any] | None = None
         self._keys: dict[Hashable, tuple[Any, ...]] = {}  # from a cheap form of a key to the key itself
         self._first_device: str | None = None
+        self._launcher = native.Launcher(self._launch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_launcher": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _launcher=native.Launcher(self._launch))
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if grid is None or type(self).run is not _plain_run or "run" in self.__dict__:
+            return super().__getitem__(grid)
+        return MethodType(self._launcher.entry, grid)
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Launches through `run`, and where no Python needs to run for it, leaves the launcher a plan for next time."""
+        kernel, function, config = self.run(*args, grid=grid, warmup=False, **kwargs), self.fn, self.best_config
+        if not isinstance(function, JITFunction) or function.is_intercepted() or config.pre_hook is not None:
+            return kernel
+        if not (kernel.is_repeatable and self._launcher.wants_plans()):
+            return kernel
+        bindings: list[Any] = []
+        if len(self.configs) > 1:
+            key = self._keys.get(self._quick_key(args, kwargs)[0])
+            if key is None or self.cache.get(key) is not config:
+                return kernel
+            bindings.append((self.cache, key, config))
+        bindings += [(vars(self), name, getattr(self, name)) for name in ("cache", "configs", "fn", "keys")]
+        bindings += [
+            (held, *item) for held in (vars(config), config.kwargs) if type(held) is dict for item in held.items()
+        ]
+        bindings.append((vars(function), "pre_run_hooks", function.pre_run_hooks))
+        terms = native.Terms(function, function.cache_key, self.keys, bindings, (vars(self), "best_config", config))
+        self._launcher.remember(
+            function.seen(args, kwargs, function.prepare(args, kwargs | config.all_kwargs())), terms
+        )
+        return kernel
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         config = self.best_config = self._choose(args, kwargs) if len(self.configs) > 1 else self.configs[0]
@@ -107,14 +144,19 @@ class Autotuner(KernelInterface):
                 configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:keep]
         return configs
 
-    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
+    def _quick_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any], list[Any]]:
+        """What decides the choice, without the cost of spelling dtypes; then the key's values, and the dtypes."""
         named = dict(zip(self.arg_names, args, strict=False))
         named.update(kwargs)
         values = [named[name] for name in self.keys if name in named]
         arrays = [value for value in named.values() if type(value) not in _NO_DTYPE and hasattr(value, "dtype")]
         dtypes = [array.dtype for array in arrays]
         target, place = kwargs.get("target"), getattr(arrays[0], "device", None) if arrays else None
-        quick = *values, *dtypes, target if type(target) is str else None, place if type(place).__hash__ else str(place)
+        where = target if type(target) is str else None, place if type(place).__hash__ else str(place)
+        return (*values, *dtypes, where), values, dtypes
+
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
+        quick, values, dtypes = self._quick_key(args, kwargs)
         try:
             return self.cache[self._keys[quick]]
         except KeyError:
@@ -203,6 +245,9 @@ class Autotuner(KernelInterface):
         """The named arrays, detached so that autograd neither records nor refuses what is done to them."""
         arrays = {name: arguments[name] for name in names if arguments.get(name) is not None}
         return {name: array.data if hasattr(array, "requires_grad") else array for name, array in arrays.items()}
+
+
+_plain_run = Autotuner.run
 
 
 def _differ(kwargs: Mapping[str, Any], search: Search) -> bool:

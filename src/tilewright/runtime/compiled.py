@@ -94,6 +94,11 @@ class CompiledKernel:
         owners = [name for name, held in self.src.arguments.items() for _ in specialize.parameters(held)]
         return frozenset(owners[at] for at in positions)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Has it been loaded on a device that the native launcher can drive?"""
+        return any(program.native_call() for program in list(self._loaded.programs.values()))
+
     def program(self, device: Device) -> Program:
         programs = self._loaded.programs
         if device not in programs:
@@ -159,8 +164,8 @@ class CompiledKernel:
         device = self._device(call.place())
         fitting.launch(device, check_grid(grid), call, stream, metadata, enter, leave)
         if self._loaded.launcher and not (enter or leave):
-            constants = [not specialize.is_passed(described[name]) for name in names]
-            self._loaded.launcher.remember(native.Seen(args, (), names, constants, {}, call, device, fitting))
+            passed = [name for name in names if specialize.is_passed(described[name])]
+            self._loaded.launcher.remember(native.Seen(args, (), names, passed, {}, call, device, fitting))
 
     def _relative(self, descriptions: Mapping[str, Any]) -> CompiledKernel:
         """The same kernel for arguments that break this one's assumptions, some of which Triton does not make."""

@@ -98,13 +98,12 @@ class JITFunction(TileFunction, KernelInterface):
 
     def add_pre_run_hook(self, hook: Callable[..., object]) -> None:
         """`hook` is called before each launch, with the launch's arguments."""
-        self.pre_run_hooks.append(hook)
+        self.pre_run_hooks = [*self.pre_run_hooks, hook]  # a new list, which ends the plans that watch the old one
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        nobody_intercepts = type(self).run is _plain_run and "run" not in self.__dict__ and not self.pre_run_hooks
-        if nobody_intercepts and grid is not None:
-            return MethodType(self._launcher.entry, grid)  # the cheapest way to bind a first argument
-        return super().__getitem__(grid)
+        if grid is None or self.is_intercepted():
+            return super().__getitem__(grid)
+        return MethodType(self._launcher.entry, grid)  # the cheapest way to bind a first argument
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         for hook in self.pre_run_hooks:
@@ -113,8 +112,8 @@ class JITFunction(TileFunction, KernelInterface):
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         source_key = self.cache_key
-        arguments, call, device, kernel = self.prepare(args, kwargs)
-        extents = grid(arguments) if callable(grid) else grid
+        arguments, call, device, kernel = prepared = self.prepare(args, kwargs)
+        extents = grid(dict(arguments)) if callable(grid) else grid
         try:
             extents = check_grid(extents)
         except LaunchError as error:
@@ -126,11 +125,19 @@ class JITFunction(TileFunction, KernelInterface):
             kernel.launch(device, extents, call, None, metadata, enter, leave)
             return kernel
         kernel.launch(device, extents, call, None)
-        names = [name if name in arguments else None for name in (*self.arg_names[: len(args)], *kwargs)]
-        constants = [name not in self._passed for name in names]
-        written = (*args, *kwargs.values()), tuple(kwargs), names, constants, dict.fromkeys(arguments) | self._defaults
-        self._launcher.remember(native.Seen(*written, call, device, kernel), self, source_key)
+        self._launcher.remember(self.seen(args, kwargs, prepared), native.Terms(self, source_key))
         return kernel
+
+    def seen(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], prepared: Prepared) -> native.Seen:
+        arguments, call, device, kernel = prepared
+        names = [name if name in arguments else None for name in (*self.arg_names[: len(args)], *kwargs)]
+        unwritten = arguments | dict.fromkeys(filter(None, names))
+        values = *args, *kwargs.values()
+        return native.Seen(values, tuple(kwargs), names, self._passed, unwritten, call, device, kernel)
+
+    def is_intercepted(self) -> bool:
+        """Must every launch go through `run`?"""
+        return type(self).run is not _plain_run or "run" in self.__dict__ or bool(self.pre_run_hooks)
 
     def prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Prepared:
         """Finds or compiles the variant that suits these arguments."""

@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright import ir
@@ -31,24 +31,36 @@ MOST_FORMS = 32
 _launches_in_python = 0
 
 
+Binding = tuple[dict[Any, Any], Any, Any]  # a dictionary, a key, and the very object that it gives (None if absent)
+
+
 class Seen(NamedTuple):
     """A launch, as it was written and as it turned out."""
 
     values: Sequence[Any]  # positional arguments, then those with keywords
     keywords: tuple[str, ...]
     names: Sequence[str | None]  # the parameter that each value is for; None for a launch option
-    constants: Sequence[bool]  # whether each value is fixed in the compiled code
-    defaults: Mapping[str, Any]  # every parameter, with its default if it has one
+    passed: Collection[str]  # the parameters whose values may differ between launches of the same code
+    unwritten: Mapping[str, Any]  # every parameter, with its value if the call did not give one
     call: Call
     device: Device
     kernel: CompiledKernel
 
 
+class Terms(NamedTuple):
+    """The conditions under which a `kernel[grid]` launch may be repeated."""
+
+    function: TileFunction
+    source_key: str  # the function's `cache_key` when it was compiled
+    exact: Collection[str] = ()  # passed parameters that must keep their values all the same
+    bindings: Sequence[Binding] = ()
+    assignment: Binding | tuple[()] = ()  # made before each repetition
+
+
 class _Form(NamedTuple):
     keywords: tuple[str, ...]
-    constants: tuple[bool, ...]
+    roles: bytes
     names: tuple[str | None, ...]
-    defaults: dict[str, Any]
     plans: dict[bytes, tuple[Any, ...]]
 
 
@@ -90,57 +102,70 @@ class Launcher:
             self.entry, self._describe = builtins.bind("launch", state), builtins.bind("describe", state)
         return self._describe is not None
 
-    def remember(self, seen: Seen, function: TileFunction | None = None, source_key: str = "") -> None:
-        """Leaves a plan if the launch can be repeated natively. It holds while `function` keeps `source_key`."""
+    def wants_plans(self) -> bool:
+        """Counts a launch made in Python, and says whether the next one should be spared that."""
         global _launches_in_python
-        native_call = seen.kernel.program(seen.device).native_call()
-        places = {array.place for array in seen.call.arrays.values()}
-        if native_call is None or places != {seen.device.place}:
-            return
         _launches_in_python += 1
-        if (self._describe is None and _launches_in_python < PATIENCE) or not self.go_native():
+        return (self._describe is not None or _launches_in_python >= PATIENCE) and self.go_native()
+
+    def remember(self, seen: Seen, terms: Terms | None = None) -> None:
+        """Leaves a plan, if the launch can be repeated natively. `CompiledKernel.run` has no terms."""
+        device, arrays = seen.device, seen.call.arrays.values()
+        native_call = seen.kernel.program(device).native_call()
+        if native_call is None or {array.place for array in arrays} != {device.place} or not self.wants_plans():
             return
         from tilewright.runtime.native import program, readers
 
-        form, sources = self._form(seen), _sources(seen)
+        form, sources = self._form(seen, terms.exact if terms else ()), _sources(seen)
         if form is None or sources is None or self._describe is None:
             return
         keep: list[Any] = []
         readers.learn(tuple(seen.values))
-        items = self._describe(form, keep, *seen.values)
-        if items != sum(seen.call.counts.get(name, 0) for name in seen.names if name):
+        if self._describe(form, keep, *seen.values) != sum(seen.call.counts.get(name or "", 0) for name in seen.names):
             return
         key = keep.pop()
-        watched = [Dependencies(function), Dependencies(*keep)] if function else []
-        if watched and watched[0].key != source_key:
-            return
-        probes = [probe for found in watched for probe in found.probes]
+        bindings: list[Binding] = []
+        probes: list[Callable[[], bool]] = []
+        if terms:
+            held = [value for value in (*keep, *seen.unwritten.values()) if not readers.never_changes(value)]
+            source, constants = Dependencies(terms.function), Dependencies(*held)
+            if source.key != terms.source_key:
+                return
+            bindings = [*_surroundings(), *terms.bindings, *source.bindings, *constants.bindings]
+            probes = source.probes + constants.probes
         kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL}[native_call.kind]
-        words = [kind, *seen.device.largest_grid, len(sources) // 2, *sources, *native_call.words]
-        device = seen.device
-        stream = next((array.stream for array in seen.call.arrays.values() if array.stream), None)
+        words = [kind, *device.largest_grid, len(sources) // 2, *sources, *native_call.words]
         if len(form.plans) >= MOST_PLANS:
             form.plans.clear()
         form.plans[key] = (
-            struct.pack(f"{len(words)}Q", *[word % 2**64 for word in words]),
-            seen.kernel if function else None,
-            _guards(watched) if function else (),
+            _packed(words),
+            seen.kernel if terms else None,
+            tuple(part for binding in bindings for part in binding),
             (lambda: all(probe() for probe in probes)) if probes else None,
-            stream or (lambda _: device.current_stream()),
+            next((array.stream for array in arrays if array.stream), lambda _: device.current_stream()),
             device.place.ordinal,
             native_call.raise_error,
+            dict(seen.unwritten),
+            terms.assignment if terms else (),
             (keep, seen.kernel),
         )
 
-    def _form(self, seen: Seen) -> _Form | None:
+    def _form(self, seen: Seen, exact: Collection[str]) -> _Form | None:
+        from tilewright.runtime.native.program import ROLE_FIXED, ROLE_PASSED
+
+        roles = [ROLE_PASSED | ROLE_FIXED * (n in exact) if n in seen.passed else ROLE_FIXED for n in seen.names]
+        new = _Form(seen.keywords, _packed(roles), tuple(seen.names), {})
         for form in self._forms:
-            if form.keywords == seen.keywords and len(form.names) == len(seen.names):
-                return form
+            if form.keywords == new.keywords and len(form.names) == len(new.names):
+                return form if form.roles == new.roles else None
         if len(self._forms) == MOST_FORMS:
             return None
-        form = _Form(seen.keywords, tuple(seen.constants), tuple(seen.names), dict(seen.defaults), {})
-        self._forms.append(form)
-        return form
+        self._forms.append(new)
+        return new
+
+
+def _packed(words: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(words)}Q", *[word % 2**64 for word in words])
 
 
 def _sources(seen: Seen) -> list[int] | None:
@@ -170,11 +195,8 @@ def _sources(seen: Seen) -> list[int] | None:
     return sources if len(call.leaves) <= program.MOST_ITEMS else None
 
 
-def _guards(watched: Sequence[Dependencies]) -> tuple[Any, ...]:
-    """Triples of a dictionary, a key, and the very object that it must still give (None if it is absent)."""
+def _surroundings() -> list[Binding]:
     # os.environ keeps its contents in this dictionary. Asking libc instead would cost more than the rest of a launch.
     variables = os.environ._data  # type: ignore[attr-defined]
-    guards = [(variables, name, variables.get(name)) for name in map(os.fsencode, environment.LAUNCH_VARIABLES)]
-    guards += [(vars(hooks), name, None) for name in ("launch_enter_hook", "launch_exit_hook")]
-    guards += [binding for found in watched for binding in found.bindings]
-    return tuple(part for guard in guards for part in guard)
+    bindings: list[Binding] = [(vars(hooks), name, None) for name in ("launch_enter_hook", "launch_exit_hook")]
+    return bindings + [(variables, key, variables.get(key)) for key in map(os.fsencode, environment.LAUNCH_VARIABLES)]

@@ -21,9 +21,12 @@ DL_DATA, DL_DEVICE, DL_RANK_AND_TYPE, DL_SHAPE, DL_STRIDES, DL_OFFSET, DL_WORDS 
 
 # The tuples that Python builds.
 STATE_SLOW, STATE_FORMS, STATE_READERS, STATE_CHECK_GRID, STATE_PREAMBLE = range(5)
-FORM_KEYWORDS, FORM_CONSTANTS, FORM_NAMES, FORM_DEFAULTS, FORM_PLANS = range(5)
-PLAN_WORDS, PLAN_RESULT, PLAN_GUARDS, PLAN_PROBE, PLAN_STREAM, PLAN_ORDINAL, PLAN_RAISE, PLAN_KEEP = range(8)
+FORM_KEYWORDS, FORM_ROLES, FORM_NAMES, FORM_PLANS = range(4)
+PLAN_WORDS, PLAN_RESULT, PLAN_GUARDS, PLAN_PROBE, PLAN_STREAM, PLAN_ORDINAL, PLAN_RAISE = range(7)
+PLAN_DEFAULTS, PLAN_ASSIGNMENT, PLAN_KEEP = range(7, 10)
 READER_WORDS, READER_FUNCTION = range(2)
+# The bits of an argument's role: its value goes into the key, it is passed to the kernel, or both.
+ROLE_FIXED, ROLE_PASSED = 1, 2
 # What comes before the arguments of `CompiledKernel.run`.
 RUN_STREAM, RUN_ENTER_HOOK, RUN_EXIT_HOOK, RUN_PREAMBLE = 3, 7, 8, 9
 
@@ -249,9 +252,11 @@ def make_key(state: Word, form: Word, args: Word, scan: Word) -> Word:
     scan[SCAN_KEY_SIZE] = 0
     scan[SCAN_ITEM_COUNT] = 0
     scan[SCAN_RANGE_COUNT] = 0
-    constants = item(form, FORM_CONSTANTS)
-    for at in range(constants[SIZE]):
-        if not read(scan, args[at], item(constants, at) == api._Py_TrueStruct):
+    roles = item(form, FORM_ROLES) + BYTES_START
+    for at in range(item(form, FORM_NAMES)[SIZE]):
+        if roles[at] & ROLE_FIXED and not read(scan, args[at], 1):
+            return 0
+        if roles[at] & ROLE_PASSED and not read(scan, args[at], 0):
             return 0
     return api.PyBytes_FromStringAndSize(scan[SCAN_KEY], 8 * scan[SCAN_KEY_SIZE])
 
@@ -292,9 +297,9 @@ def read_grid(state: Word, grid: Word, extents: Word) -> Word:
     return known
 
 
-def ask_for_grid(function: Word, form: Word, args: Word) -> Word:
+def ask_for_grid(function: Word, form: Word, plan: Word, args: Word) -> Word:
     """Calls the user's grid function with the arguments by name."""
-    named = api.PyDict_Copy(item(form, FORM_DEFAULTS))
+    named = api.PyDict_Copy(item(plan, PLAN_DEFAULTS))
     if not named:
         return 0
     names = item(form, FORM_NAMES)
@@ -339,8 +344,8 @@ def encode_map(encode: Word, cursor: Word, slots: Word, destination: Word) -> Wo
         return 0
     dtype = recipe[MAP_TYPE]
     swizzle = recipe[MAP_SWIZZLE]
-    promotion = recipe[MAP_PROMOTION]
-    return not int32(call(encode, destination, dtype, rank, address, extents, strides, box, steps, 0, swizzle, promotion, 0))  # fmt: skip  # noqa: E501
+    l2 = recipe[MAP_PROMOTION]
+    return not int32(call(encode, destination, dtype, rank, address, extents, strides, box, steps, 0, swizzle, l2, 0))
 
 
 def start_on_cuda(cuda: Word, slots: Word, count: Word, extents: Word, stream: Word) -> Word:
@@ -430,12 +435,15 @@ def follow(state: Word, form: Word, plan: Word, args: Word, items: Word) -> Word
     stream = api._Py_NoneStruct
     if not still_holds(plan):
         return DECLINED
+    assignment = item(plan, PLAN_ASSIGNMENT)
+    if assignment[SIZE] and int32(api.PyDict_SetItem(item(assignment, 0), item(assignment, 1), item(assignment, 2))):
+        return 0
     if item(state, STATE_PREAMBLE) == api._Py_TrueStruct:
         stream = args[RUN_STREAM]
         known = args[RUN_ENTER_HOOK] == api._Py_NoneStruct and args[RUN_EXIT_HOOK] == api._Py_NoneStruct
         known = known and read_extents(args, 3, extents)
     elif int32(api.PyCallable_Check(args[0])):
-        grid = ask_for_grid(args[0], form, args + 8)
+        grid = ask_for_grid(args[0], form, plan, args + 8)
         if not grid:
             return 0
         known = read_grid(state, grid, extents)

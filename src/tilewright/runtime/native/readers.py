@@ -42,6 +42,11 @@ def learn(value: Any) -> None:
         learn(expand(value))
 
 
+def never_changes(value: Any) -> bool:
+    """Is it certain that a constant needs no watching? It saves time to know."""
+    return type(value) in _BUILT_IN or type(value) is dtypes.dtype or type(value).__module__ == "numpy.dtypes"
+
+
 def _reader(how: int, function: Callable[[Any], Any] | None = None, address: int = 0) -> Reader:
     return struct.pack("qQ", how, address), function
 
