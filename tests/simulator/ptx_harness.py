@@ -56,15 +56,23 @@ def wrap(body, *arguments, stride=4, target="sm_90a", prelude="", directives="")
     return _TEMPLATE.format(target=target, prelude=prelude, directives=directives, stride=stride, **parts)
 
 
-def run_body(body, *arguments, threads=32, blocks=1, shared=4096, arrays=(), cluster=1, seed=0, **wrapping):
+def run_body(body, *arguments, threads=32, blocks=1, shared=4096, arrays=(), cluster=1, seed=0, run=run, **wrapping):
+    if cluster > 1:
+        wrapping["directives"] = f".reqnctapercluster {cluster}"
     ptx = wrap(body, *arguments, **wrapping)
-    run(ptx, "kernel", (blocks,), threads, shared, *arguments, arrays=arrays, cluster=(cluster, 1, 1), seed=seed)
+    run(ptx, "kernel", (blocks,), threads, shared, *arguments, arrays=arrays, seed=seed)
+
+
+class TensorMap(bytes):
+    """The simulator's encoding, with the `recipe` for making the same map on a card."""
 
 
 def tensor_map(array, box, swizzle=0, **options):
     """`box` is innermost first."""
     extents, strides = array.shape[::-1], array.strides[-2::-1]
-    return encode_tensor_map(array.itemsize, array.ctypes.data, extents, strides, box, swizzle, **options)
+    encoded = TensorMap(encode_tensor_map(array.itemsize, array.ctypes.data, extents, strides, box, swizzle, **options))
+    encoded.recipe = array, extents, strides, box, swizzle, options.get("element_type")
+    return encoded
 
 
 def normal(dtype, *shape, seed=0):

@@ -20,8 +20,25 @@ from .lanes import Array, Lanes
 
 MOST_LOOP_TRIPS = 1_000_000  # per block
 MOST_IDLE_TURNS = 50_000  # in a row, for spin loops that count their attempts and so never repeat a state
+_TRIPS_BETWEEN_CHECKS = 1024
+_IDLE_ROUNDS_BEFORE_STARTING = 32  # a loop that polls in vain may still be getting on with its work
 _RUN_AHEAD_CHANCE = 0.25
 _MOST_WAITERS_SHOWN = 8
+
+
+class _Memento:
+    """Tells whether a block is exactly as it was when last asked."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, int] = {}
+        self._registers: list[Array] = []
+
+    def repeats(self, places: dict[int, int], registers: list[Array]) -> bool:
+        same = places == self._places and all(
+            a is b or a.tobytes() == b.tobytes() for a, b in zip(self._registers, registers, strict=False)
+        )
+        self._places, self._registers = places, registers.copy()
+        return same
 
 
 class _Strands:
@@ -33,7 +50,7 @@ class _Strands:
         self.held: dict[int, int] = {}  # address of a closed gate -> Cluster.events when it was tried
         self.resting: set[int] = set()  # spin loops that have had their turn
         self.trips = 0
-        self._last_state: tuple[dict[int, int], list[Array]] = ({}, [])
+        self._at_loop_head, self._between_turns = _Memento(), _Memento()
 
     def advance(self) -> None:
         """Runs until every strand has exited, rests, or is held at a gate."""
@@ -116,19 +133,13 @@ class _Strands:
         self.trips += 1
         if self.trips > MOST_LOOP_TRIPS:
             raise Fault("timeout", f"the block has not finished after {MOST_LOOP_TRIPS:,} loop iterations")
-        if self.trips % 1024 in (0, 1) and not self.at and self._repeats({head: 0}) and not self.block.polled_in_vain:
-            return True  # a loop that changes nothing: it can only be waiting for others
         rests, self.block.polled_in_vain = self.block.polled_in_vain, False
+        if self.trips % _TRIPS_BETWEEN_CHECKS == 0:  # a loop that changes nothing can only be waiting for others
+            return rests or self._at_loop_head.repeats({head: 0}, self.block.registers)
         return rests
 
-    def _repeats(self, places: dict[int, int]) -> bool:
-        """Is the block exactly as it was at the previous call?"""
-        (old_places, old), new = self._last_state, list(self.block.registers)
-        self._last_state = places, new
-        return places == old_places and all(a is b or a.tobytes() == b.tobytes() for a, b in zip(old, new, strict=True))
-
     def is_stuck(self) -> bool:
-        return self._repeats({pc: lanes.bits for pc, lanes in self.at.items()})
+        return self._between_turns.repeats({pc: lanes.bits for pc, lanes in self.at.items()}, self.block.registers)
 
     def waiters(self) -> Iterator[tuple[Block, int, Lanes, str]]:
         for pc, lanes in sorted(self.at.items()):
@@ -150,7 +161,12 @@ def _take_turn(blocks: list[_Strands]) -> bool:
         random = cluster.launch.random
         for strands in random.sample(blocks, len(blocks)) if random else blocks:
             strands.advance()
-    return not any(strands.at for strands in blocks)
+    if any(strands.resting for strands in blocks):
+        return False
+    if any(strands.at for strands in blocks):
+        raise _deadlock(blocks)  # no other cluster can open these gates
+    _dismantle(cluster)
+    return True
 
 
 def _cluster_order(launch: Launch) -> Iterator[Dim3]:
@@ -165,28 +181,23 @@ def _cluster_order(launch: Launch) -> Iterator[Dim3]:
 def run(launch: Launch) -> None:
     unstarted = _cluster_order(launch)
     resident: list[list[_Strands]] = []
-    idle_turns = stuck_rounds = 0
+    idle_rounds = stuck_rounds = 0
     with np.errstate(all="ignore"):
         while True:
-            room = min(max(len(resident), 1), launch.resident_clusters - len(resident))
-            started = [Cluster(launch, index) for index in itertools.islice(unstarted, room)]
-            resident += [[_Strands(block) for block in cluster.blocks] for cluster in started]
+            if not resident or stuck_rounds or idle_rounds >= _IDLE_ROUNDS_BEFORE_STARTING:
+                room = min(max(len(resident), 1), launch.resident_clusters - len(resident))
+                for index in itertools.islice(unstarted, room):
+                    resident.append([_Strands(block) for block in Cluster(launch, index).blocks])
+                    idle_rounds = stuck_rounds = 0
             if not resident:
                 return
+            if stuck_rounds > 1 or idle_rounds * len(resident) > MOST_IDLE_TURNS:
+                raise _deadlock([strands for blocks in resident for strands in blocks])
             unfinished = [blocks for blocks in resident if not _take_turn(blocks)]
-            progress = bool(started) or len(unfinished) < len(resident)
-            for blocks in resident:
-                if not any(strands.at for strands in blocks):
-                    _dismantle(blocks[0].block.cluster)
+            idle_rounds = idle_rounds + 1 if len(unfinished) == len(resident) else 0
+            stuck = [strands.is_stuck() for blocks in unfinished for strands in blocks]
+            stuck_rounds = stuck_rounds + 1 if idle_rounds and all(stuck) else 0
             resident = unfinished
-            everyone = [strands for blocks in resident for strands in blocks]
-            if everyone and not any(strands.resting for strands in resident[0]):
-                raise _deadlock(resident[0])  # no other cluster can open its gates
-            stuck = [strands.is_stuck() for strands in everyone]
-            stuck_rounds = stuck_rounds + 1 if all(stuck) and not progress else 0
-            idle_turns = 0 if progress else idle_turns + len(resident)
-            if stuck_rounds > 2 or idle_turns > MOST_IDLE_TURNS:
-                raise _deadlock(everyone)
 
 
 def _dismantle(cluster: Cluster) -> None:

@@ -15,7 +15,7 @@ from ..errors import Fault
 from .instruction import Instruction, by_value, defines, uniform
 from .special import WARP_SIZE
 from .types import B32, PRED
-from .warp import WHOLE_WARP, WHOLE_WARPGROUP, require_whole_warpgroups, warpgroups
+from .warp import WHOLE_WARP
 
 ENTRY_REGISTERS = "registers per thread at entry"  # a key of Launch.constants
 
@@ -176,35 +176,38 @@ def _cluster_barrier(instruction: Instruction) -> Op:
 
 
 class _RegisterPool(Unit):
-    """Counts registers per thread, summed over warpgroups."""
+    """Counts registers per thread, summed over warps.
+
+    The manual wants a whole warpgroup to run one setmaxnreg, but Triton's warps run different ones, and that works.
+    """
 
     def __init__(self, block: Block) -> None:
         super().__init__(block)
         entry = block.launch.constants[ENTRY_REGISTERS]
         if entry is None:
             raise Fault("illegal", "setmaxnreg needs a kernel with .maxntid, .reqntid or .maxnreg")
-        self.held: dict[int, int] = dict.fromkeys(warpgroups(block.space.all), entry)
-        self.total = sum(self.held.values())
+        self.held: list[int] = [entry] * block.space.warps
+        self.total = sum(self.held)
 
     def affordable(self, lanes: Lanes, count: int) -> Lanes:
-        free, granted = self.total - sum(self.held.values()), []
-        for group in warpgroups(lanes):
-            if count - self.held[group] <= free:
-                free -= count - self.held[group]
-                granted.append(group)
-        return lanes.where(np.isin(lanes.space.thread_ids // 128, granted))
+        free, granted = self.total - sum(self.held), []
+        for warp in lanes.warp_list:
+            if count - self.held[warp] <= free:
+                free -= count - self.held[warp]
+                granted.append(warp)
+        return lanes.in_warps(granted)
 
     def change(self, lanes: Lanes, count: int, grows: bool) -> None:
-        for group in require_whole_warpgroups(lanes):
-            if count < self.held[group] if grows else count > self.held[group]:
+        for warp in lanes.warp_list:
+            if count < self.held[warp] if grows else count > self.held[warp]:
                 direction = "raise" if grows else "lower"
-                raise Fault("illegal", f"cannot {direction} {self.held[group]} registers per thread to {count}")
-            self.held[group] = count
+                raise Fault("illegal", f"cannot {direction} {self.held[warp]} registers per thread to {count}")
+            self.held[warp] = count
         self.block.cluster.events += 1
 
     def explain(self, count: int) -> str:
-        held = " + ".join(map(str, self.held.values()))
-        return f"waiting for {count} registers per thread; the warpgroups hold {held} of {self.total}"
+        held = ", ".join(map(str, self.held))
+        return f"waiting for {count} registers per thread; the warps hold {held} of {self.total}"
 
 
 @defines("setmaxnreg", since=90)
@@ -219,6 +222,6 @@ def _set_registers(instruction: Instruction) -> list[Op]:
         lambda block, lanes: block.unit(_RegisterPool).explain(count),
     )
     return [
-        Op(gate=WHOLE_WARPGROUP),
+        Op(gate=WHOLE_WARP),
         Op(lambda block, lanes: block.unit(_RegisterPool).change(lanes, count, grows), gate),
     ]

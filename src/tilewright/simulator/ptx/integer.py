@@ -59,14 +59,19 @@ def _carry_in(instruction: Instruction) -> Step:
     return _with_carry(instruction, instruction.type(), carries_in=True, carries_out=bool(instruction.take("cc")))
 
 
-def _with_carry(instruction: Instruction, type: Type, carries_in: bool, carries_out: bool) -> Step:
-    instruction.expect(3)
-    type, adds, flag = type.as_bits, instruction.name.startswith("add"), instruction.symbols.carry_flag()
-    read_a, read_b = (instruction.reader(operand, type) for operand in instruction.operands[1:])
+def _with_carry(
+    instruction: Instruction, type: Type, carries_in: bool, carries_out: bool, product: Function | None = None
+) -> Step:
+    """a + b or a - b, where a is the `product` of two operands if there is one."""
+    instruction.expect(4 if product else 3)
+    adds, flag = not instruction.name.startswith("sub"), instruction.symbols.carry_flag()
+    readers = [instruction.reader(operand, type) for operand in instruction.operands[1:]]
     write = instruction.writer(instruction.operands[0], type)
 
     def run(block: Block, lanes: Lanes) -> None:
-        a, b, carry = read_a(block.registers), read_b(block.registers), block.registers[flag] & carries_in
+        *first, last = (read(block.registers) for read in readers)
+        a, b = (product(*first) if product else first[0]).view(type.raw), last.view(type.raw)
+        carry = block.registers[flag] & carries_in
         result = a + b + carry if adds else a - b - carry
         write(block, result, lanes)
         if carries_out:
@@ -86,7 +91,7 @@ def _high_half(a: Array, b: Array) -> Array:
     return (high - y * (a < 0) - x * (b < 0)).view(a.dtype)
 
 
-@defines("mul", "mad", floats=False)
+@defines("mul", "mad", "madc", floats=False)
 def _multiply(instruction: Instruction) -> Step:
     half, type = instruction.need("lo", "hi", "wide"), instruction.type()
     type = type.as_bits if half == "lo" else type
@@ -99,6 +104,8 @@ def _multiply(instruction: Instruction) -> Step:
     product = products[half]
     if instruction.name == "mul":
         return instruction.compute(product, result, [type, type])
+    if (carries_out := bool(instruction.take("cc"))) or instruction.name == "madc":
+        return _with_carry(instruction, type, instruction.name == "madc", carries_out, product)
     return instruction.compute(lambda a, b, c: product(a, b) + c, result, [type, type, result])
 
 

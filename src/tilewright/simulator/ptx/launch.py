@@ -69,7 +69,7 @@ def _entry_registers(kernel: Kernel) -> int | None:
     limits = list(directives.get("maxnreg", []))
     if bound:
         limits.append(_REGISTER_FILE // (math.prod(bound) * directives.get("minnctapersm", [1])[0]))
-    return min(*limits, 255) // 8 * 8 if limits else None
+    return min(*limits, 256) // 8 * 8 if limits else None
 
 
 def run_ptx(
