@@ -4,7 +4,7 @@ import math
 import random
 from typing import NamedTuple
 
-from fuzz import accesses, operations
+from fuzz import accesses, indexing, operations
 from fuzz.accesses import load, local_axis, ragged
 from fuzz.cases import Buffer, Case, Line
 from fuzz.values import LIMITS, STORABLE, Axis, Writer, bits, is_float, wrapped
@@ -15,12 +15,14 @@ class Profile(NamedTuple):
     rows: list[int]  # tile extents to choose from
     columns: list[int]
     statements: int
+    irregular: float = 0.05  # the share of accesses with arbitrary offsets and masks
 
 
 PROFILES = [
     *[Profile("tiles", [1, 2, 4, 8, 16, 16, 32, 32, 64], [1, 2, 4, 8, 16, 32, 32, 64, 64, 128], 7)] * 5,
     *[Profile("odd", [1, 3, 4, 5, 6, 7, 12, 16, 24, 33], [2, 3, 5, 8, 10, 20, 32, 48, 65, 96], 6)] * 4,
     *[Profile("rows", [1, 1, 2, 4], [128, 256, 384, 512, 1000, 1024, 2048, 4096], 5)] * 3,
+    *[Profile("indices", [1, 2, 4, 6, 8, 16], [4, 8, 16, 24, 32, 64, 128], 3, irregular=0.8)] * 4,
     *[Profile("dots", [16, 32, 48, 64, 64, 64, 128, 128], [8, 16, 24, 32, 64, 64, 96, 128, 128], 3)] * 8,
 ]
 
@@ -74,6 +76,8 @@ class _Generator(Writer):
             self.loop(self.pick(self.product_trip, self.product_trip, self.product_trip, self.attention_trip))
         else:
             self.fresh_load()
+        if self.profile.name == "indices" and not self.is_vast:
+            self.pick(self.fresh_load, lambda: self.loop(self.plain_trip))()
         self.statements(self.random.randint(0, 1 if self.is_vast else self.profile.statements))
 
     def extent(self, choices):
@@ -95,6 +99,8 @@ class _Generator(Writer):
             axes = [local_axis(self, self.pick(2, 3, 4)), *axes]
         while math.prod(axis.extent for axis in axes) > operations.MAX_ELEMENTS:
             axes = axes[1:]
+        if axes and self.chance(self.profile.irregular):
+            return indexing.irregular_load(self, axes)
         return load(self, axes, self.random.choice(STORABLE), self.pick(3, 3, 100))
 
     def statements(self, count):
@@ -122,7 +128,9 @@ class _Generator(Writer):
     def settle(self, values):
         """Makes every unused value show in memory."""
         for value in [value for value in values if value.text not in self.used]:
-            if self.chance(0.12):
+            if value.shape and self.chance(self.profile.irregular / 2):
+                indexing.irregular_write(self, value)
+            elif self.chance(0.12):
                 count = len(self.scope.values)
                 accesses.atomic(self, value)
                 for old in self.scope.values[count:]:
