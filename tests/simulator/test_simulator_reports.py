@@ -83,6 +83,27 @@ def test_hazard_is_reported_until_mended(name):
         assert f"example.py:{len(before) + 1}" in str(error)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("st.global.b32 [%at0], %t;", "ld.global.b8 %h0, [%arg0+255];"),
+        ("ld.global.v2.b32 {%r0, %r1}, [%arg0];", "st.global.b32 [%at0], %t;"),
+        ("st.global.b32 [%at0], %t;", "st.global.b32 [%arg0], 1;"),
+        ("st.global.b32 [%at0], %t;", "red.global.add.u32 [%arg0], 1;"),
+    ],
+)
+def test_races_in_global_memory_are_found_on_request(first, second):
+    def launch(between, **options):
+        cells = np.zeros(64, np.int32)
+        own = "ld.global.b32 %r5, [%at0]; st.global.b32 [%at0], %r5; ld.global.b32 %r5, [%at0]; bar.sync 0;"
+        run(wrap("\n".join([own, first, between, second]), cells), "kernel", (1,), 64, 0, cells, **options)
+
+    launch("")
+    launch(SYNC, global_races=True)
+    with pytest.raises(SimulationError, match="example.py:4: race: .* of 'arg0', with no barrier"):
+        launch("", global_races=True)
+
+
 def test_a_race_names_both_sides():
     ptx = wrap(f"{WRITE}\n{READ_WARP}").splitlines()
     message = str(report(f"{WRITE}\n{READ_WARP}"))

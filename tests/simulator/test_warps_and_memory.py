@@ -172,3 +172,11 @@ def test_approximations(execute, name):
     expected = (function or getattr(np, name))(x.astype(float))
     execute(f"ld.global.f32 %r0, [%at0]; {name}.approx.f32 %r0, %r0; st.global.f32 [%at0], %r0;", x)
     np.testing.assert_allclose(x, expected, rtol=2e-5, atol=1e-6)
+
+
+def test_mixed_and_packed_arithmetic_of_blackwell():
+    out = np.zeros(2, np.float32)
+    body = """mov.b16 %h0, 0x4200; fma.rn.f32.f16 %r0, %h0, %h0, 0f3F000000; sub.rn.f32.bf16 %r1, %h0, %r0;
+        mov.b64 %d0, {%r0, %r1}; add.rn.f32x2 %d0, %d0, %d0; st.global.b64 [%arg0], %d0;"""
+    run_body(body, out, threads=1, target="sm_100a")
+    assert out.tolist() == [19, 45]

@@ -27,6 +27,7 @@ PC_SHIFT, LANE_SHIFT, EPOCH_SHIFT = 15, 34, 40
 MOST_INSTRUCTIONS = 1 << (LANE_SHIFT - PC_SHIFT)
 EPOCH = 1 << EPOCH_SHIFT
 LANE_MASK = EPOCH - (1 << LANE_SHIFT)
+THREAD_MASK = LANE_MASK | AGENT_MASK
 #: The epoch of an access that is still under way, and so precedes nothing.
 IN_FLIGHT = ((1 << 23) - 1) * EPOCH
 

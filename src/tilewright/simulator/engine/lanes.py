@@ -11,7 +11,7 @@ Array = NDArray[Any]
 #: np.where, typed as the selection that it always is here.
 where: Callable[[Array, Array, Array], Array] = np.where
 
-_MOST_INTERNED = 4096  # data-dependent masks never repeat, so the table must not grow for ever
+_MOST_INTERNED = 1024  # data-dependent masks never repeat, so the table must not grow for ever
 
 
 class Lanes:
@@ -73,9 +73,9 @@ class LaneSpace:
         key = mask.tobytes()
         lanes = self._interned.get(key)
         if lanes is None:
-            lanes = Lanes(self, mask)
-            if len(self._interned) < _MOST_INTERNED:
-                self._interned[key] = lanes
+            if len(self._interned) == _MOST_INTERNED:
+                self._interned = {self.all.mask.tobytes(): self.all}
+            lanes = self._interned[key] = Lanes(self, mask)
         return lanes
 
     def only(self, threads: Array | int) -> Lanes:

@@ -88,11 +88,17 @@ class GlobalMemory:
         access = f"{'write' if writes else 'read'} of {size} bytes at {address:#x}"
         if not self.regions:
             raise Fault("out-of-bounds", f"{access}, but the kernel was given no memory", thread_at(threads, at))
-        nearest = min(self.regions, key=lambda r: max(r.address - address, address - (r.address + r.size - 1)))
-        place = f"{access}: byte offset {address - nearest.address} of '{nearest.name}'"
+        place = f"{access}: {self.describe(address)}"
         if self._readable.first_outside(addresses[at : at + 1], size) is None:
             raise Fault("read-only", f"{place}, which is read-only", thread_at(threads, at))
-        raise Fault("out-of-bounds", f"{place}, which has {nearest.size} bytes", thread_at(threads, at))
+        raise Fault("out-of-bounds", f"{place}, which has {self._nearest(address).size} bytes", thread_at(threads, at))
+
+    def _nearest(self, address: int) -> Region:
+        return min(self.regions, key=lambda r: max(r.address - address, address - (r.address + r.size - 1)))
+
+    def describe(self, address: int) -> str:
+        region = self._nearest(address)
+        return f"byte offset {address - region.address} of '{region.name}'"
 
     def locate(self, addresses: Array, size: int, writes: bool, threads: Array | None) -> tuple[Array, Array]:
         """Checks an access, and returns an array of cells and the indices of the addresses in it."""

@@ -14,13 +14,11 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from ..errors import Fault, Kind
-from .clocks import AGENT_MASK, FENCED, IN_FLIGHT, LANE_MASK, NEEDS_FENCE, ORDERED, Clocks
+from .clocks import AGENT_MASK, FENCED, IN_FLIGHT, NEEDS_FENCE, ORDERED, THREAD_MASK, Clocks
 from .lanes import Array
 from .memory import CELL, JUNK_BYTE, check_alignment, thread_at
 
 GRANULE = 16  # the unit of asynchronous accesses
-
-_THREAD_MASK = LANE_MASK | AGENT_MASK
 
 
 class Accessors(NamedTuple):
@@ -123,7 +121,7 @@ class SharedMemory:
         known, agents = self.clocks.known[who.warps].min(axis=0), earlier & AGENT_MASK
         late, nobody = known[ORDERED].take(agents) < earlier, who._replace(threads=None)
         if late.any() and len(who.stamps) == 1:  # a thread needs no barrier after its own writes
-            late &= ((earlier ^ who.stamps) & _THREAD_MASK != 0) | (earlier >= IN_FLIGHT)
+            late &= ((earlier ^ who.stamps) & THREAD_MASK != 0) | (earlier >= IN_FLIGHT)
         self._report(late, earlier, "asynchronous read", "write", rows, GRANULE, nobody)
         generic = earlier & NEEDS_FENCE != 0
         if generic.any():
@@ -165,7 +163,7 @@ class SharedMemory:
         late: Array = self.clocks.known[who.warps[:, None], ORDERED, earlier & AGENT_MASK] < earlier
         if not late.any():
             return None
-        late &= ((earlier ^ who.stamps[:, None]) & _THREAD_MASK != 0) | (earlier >= IN_FLIGHT)
+        late &= ((earlier ^ who.stamps[:, None]) & THREAD_MASK != 0) | (earlier >= IN_FLIGHT)
         return late if late.any() else None
 
     def _after_writes(self, action: str, rows: Array, size: int, who: Accessors) -> None:
@@ -187,7 +185,7 @@ class SharedMemory:
         earlier = self._by_cell(table, size).take(rows, axis=0)
         late = earlier > self.clocks.known[who.warps, ORDERED, None, : self.clocks.warps]
         if late.any():
-            late &= (earlier ^ who.stamps[:, None, None]) & _THREAD_MASK != 0
+            late &= (earlier ^ who.stamps[:, None, None]) & THREAD_MASK != 0
             if spared is not None:
                 late &= ~spared[:, :, None]
             self._report(late, earlier, action, other, rows, size, who)
@@ -211,7 +209,7 @@ class SharedMemory:
         lost = self._grains(self.cells[size][rows]) != self._grains(values)
         self._report(lost, winners, "write", "write of another value", rows, size, who, "race")
         if not completes_later:
-            at, grain = ((winners ^ who.stamps[:, None]) & _THREAD_MASK != 0).nonzero()
+            at, grain = ((winners ^ who.stamps[:, None]) & THREAD_MASK != 0).nonzero()
             self._add_twins(rows[at] * winners.shape[1] + grain, who.stamps[at])
 
     def _report(

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..engine.block import Block, Unit
 from ..engine.clocks import join
+from ..engine.global_races import note_global_access
 from ..engine.lanes import Array, Lanes, where
 from ..engine.memory import CELL
 from ..engine.program import Step
@@ -84,6 +85,8 @@ def strong_access(
     for part in spaces.route(block, lanes, space, addresses):
         if part.space == "global":
             cells, index = block.launch.memory.locate(part.addresses, size, update is not None, part.lanes.threads)
+            if update is not None:
+                note_global_access(block, "atomic update", part.lanes, part.addresses, size)
         elif part.space == "local":
             cells, index = block.local.locate(part.addresses, size, part.lanes.threads)
         else:

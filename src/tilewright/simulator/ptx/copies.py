@@ -10,6 +10,7 @@ import numpy as np
 
 from ..engine.block import Block, Unit
 from ..engine.clocks import EPOCH, IN_FLIGHT
+from ..engine.global_races import note_global_access
 from ..engine.lanes import Array, Lanes
 from ..engine.memory import CELL, check_alignment
 from ..engine.program import Step
@@ -91,7 +92,10 @@ def _copy(instruction: Instruction) -> Step:
 
     def run(block: Block, lanes: Lanes) -> None:
         lengths = read_length(block.registers)[lanes.index]
-        values = _read_prefixes(block, lanes, source(block, lanes), ~lengths * size if ignores else lengths, size)
+        lengths, addresses = ~lengths * size if ignores else lengths, source(block, lanes)
+        values = _read_prefixes(block, lanes, addresses, lengths, size)
+        if (whole := lengths == size).any():
+            note_global_access(block, "read", block.space.only(lanes.threads[whole]), addresses[whole], size)
         who, queue = block.accessors(lanes), block.unit(_Queue)
         rows = block.shared.store(spaces.own_offsets(block, target(block, lanes)), values, who, who.stamps | IN_FLIGHT)
         queue.copies.append(_Copy(lanes.threads, queue.committed[lanes.threads], rows, who.stamps, size))

@@ -16,7 +16,7 @@ from ..engine.program import Step
 from ..errors import Fault
 from .instruction import Instruction, defines
 from .rounding import MODES, by_fractions, flush, fma64, limits, narrow, odd_sum, widen
-from .types import F32, F64, PRED, Type, as_float32
+from .types import F32, F64, PRED, TYPES, Type, as_float32
 
 Function = Callable[..., Array]
 
@@ -113,7 +113,12 @@ def _finish(instruction: Instruction, function: Function, type: Type, inputs: in
         result = flush(function(*[flush(x, type) for x in values]), type) if flushes else function(*values)
         return clamp(result) if clamp else result
 
-    return instruction.compute(modified if flushes or clamp else function, type, [type] * inputs)
+    final = modified if flushes or clamp else function
+    if type is F32 and instruction.name in ("add", "sub", "fma") and (name := instruction.take("f16", "bf16")):
+        half = TYPES[name]  # mixed precision: every input but the last is narrow
+        sources = [half] * (inputs - 1) + [type]
+        return instruction.compute(lambda *x: final(*[as_float32(a, half) for a in x[:-1]], x[-1]), type, sources)
+    return instruction.compute(final, type, [type] * inputs)
 
 
 @defines(*_ROUNDED, "mad", floats=True)

@@ -83,12 +83,14 @@ def run_ptx(
     *,
     cluster: Sequence[int] = (1, 1, 1),
     seed: int = 0,
+    global_races: bool = False,
 ) -> None:
     """Runs one kernel to its end, or raises SimulationError.
 
     `grid` counts blocks, `shared_bytes` is the dynamic shared memory of each, and `params` holds the bytes of each
     kernel parameter. Global addresses are host addresses, and must lie in one of `regions`. With `seed` 0, blocks run
     in order and warps stay in step, which is fastest; any other seed shuffles both, and the order of atomics.
+    Races in shared memory are always reported; `global_races` adds those in global memory within a block.
     """
     kernel, grid = _load(ptx, kernel_name), _three(grid)
     symbols, parameters = kernel.symbols, kernel.entry.parameters
@@ -117,6 +119,7 @@ def run_ptx(
         GlobalMemory([*regions, *symbols.regions, *own]),
         resident_clusters=MULTIPROCESSORS * per_multiprocessor // math.prod(cluster),
         random=random.Random(seed) if seed else None,
+        finds_global_races=global_races,
         constants={PARAMETERS: buffer.ctypes.data, ENTRY_REGISTERS: _entry_registers(kernel)},
     )
     scheduler.run(launch)

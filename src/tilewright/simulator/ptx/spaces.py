@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..engine.block import Block
+from ..engine.global_races import note_global_access
 from ..engine.lanes import Array, Lanes
 from ..engine.memory import CELL
 from ..engine.shared import Accessors
@@ -70,7 +71,9 @@ def route_shared(block: Block, lanes: Lanes, space: str, addresses: Array) -> li
 
 def _load_part(block: Block, part: Part, size: int) -> Array:
     if part.space == "global":
-        return block.launch.memory.load(part.addresses, size, part.lanes.threads)
+        values = block.launch.memory.load(part.addresses, size, part.lanes.threads)
+        note_global_access(block, "read", part.lanes, part.addresses, size)
+        return values
     if part.space == "shared":
         return part.owner.shared.load(part.addresses, size, part.accessors(block))
     cells, index = block.local.locate(part.addresses, size, part.lanes.threads)
@@ -91,6 +94,7 @@ def store(block: Block, lanes: Lanes, space: str, addresses: Array, values: Arra
     for part in route(block, lanes, space, addresses):
         if part.space == "global":
             block.launch.memory.store(part.addresses, values[part.positions], part.lanes.threads)
+            note_global_access(block, "write", part.lanes, part.addresses, values.itemsize)
         elif part.space == "shared":
             part.owner.shared.store(part.addresses, values[part.positions], part.accessors(block))
         else:

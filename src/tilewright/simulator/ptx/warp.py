@@ -80,8 +80,7 @@ def _collective(instruction: Instruction, membermask: Operand, step: Callable[[B
         return lanes.where(members & _ballot(block.live.mask > lanes.mask) == 0)
 
     def run(block: Block, lanes: Lanes) -> None:
-        if "shared" in vars(block):
-            block.converge(lanes)
+        block.converge(lanes)
         members = block.registers[slot]
         step(block, lanes, members if lanes.whole_warps else members & _ballot(lanes.mask))
 
