@@ -48,9 +48,7 @@ def kernel(
     out,  # def
 ): tl.store(out, 42)
 """
-ANNOTATED = (
-    "@tw.jit\ndef kernel(out: tl.tensor, N: tl.constexpr = 2):\n    tl.store(out, tl.sum(tl.arange(0, N)) + 41)\n"
-)
+ANNOTATED = "@tw.jit\ndef kernel(out: tl.tensor, N: tl.constexpr = 2):\n    tl.store(out, tl.arange(0, N)[1] + 41)\n"
 FILES = {
     "crlf": (HEADER + PLAIN).replace("\n", "\r\n").encode(),
     "bom": (HEADER + PLAIN).encode("utf-8-sig"),

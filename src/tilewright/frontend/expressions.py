@@ -17,8 +17,9 @@ from tilewright.frontend.host import Template
 from tilewright.frontend.structures import Junction, Mismatch, at_compile_time, at_run_time
 from tilewright.language import indexing, operators
 from tilewright.language.arguments import as_int
-from tilewright.language.constants import Tuple, rebuild, unwrap
+from tilewright.language.constants import Specialized, Tuple, rebuild, unwrap
 from tilewright.language.conversion import as_condition, reshaped, to_tensor
+from tilewright.language.dtypes import constexpr_type, tuple_type
 from tilewright.language.function import TileFunction
 from tilewright.language.limits import MAX_UNROLLED_STEPS
 from tilewright.language.tensor import Composite, describe, is_run_time, tensor
@@ -162,6 +163,12 @@ def get_attribute(frame: Frame, owner: Any, name: str) -> Any:
         return owner
     if isinstance(owner, tuple) and name == "values":
         return Tuple(owner)
+    if name == "type" and not isinstance(owner, types.ModuleType | Specialized):
+        if isinstance(owner, tuple) and is_run_time(owner):
+            return tuple_type(
+                Tuple(get_attribute(frame, item, name) for item in owner), getattr(owner, "_fields", None)
+            )
+        return constexpr_type(owner)
     if isinstance(owner, int | float) and (hasattr(tensor, name)):
         return getattr(to_tensor(frame.build, owner), name)
     what = f"the module {owner.__name__}" if isinstance(owner, types.ModuleType) else describe(owner)

@@ -39,6 +39,8 @@ def update(build: Context, fn: str, pointer: Any, value: Any, mask: Any, sem: An
     element = data.dtype
     if element.is_float and fn in ("and", "or", "xor"):
         raise CompilationError(f"atomic_{fn}() takes integers, not {pointer.dtype.element_ty}")
+    if element.bits == 16 and element.is_int and fn != "xchg":
+        raise UnsupportedError(f"atomic_{fn}() takes integers of 32 or 64 bits, not {pointer.dtype.element_ty}")
     if element.bits == 16 and not (element.is_float and fn == "add"):
         return _update_by_swapping(fn, pointer, tensor(build, data), live, ordering)
     if element.is_float and fn in ("min", "max"):

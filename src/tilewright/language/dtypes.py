@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 from collections.abc import Sequence
@@ -219,6 +220,21 @@ class block_type(dtype):
 
     def with_element_ty(self, element_ty: dtype) -> dtype:
         return block_type(element_ty, self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class constexpr_type:
+    """The `.type` of a compile-time value."""
+
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class tuple_type:
+    """The `.type` of a tuple that holds run-time values."""
+
+    types: Sequence[Any]
+    fields: Sequence[str] | None = None
 
 
 class const:
