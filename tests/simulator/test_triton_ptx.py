@@ -141,9 +141,9 @@ def with_descriptors(
     out.store([m, n], total)
 
 
-@pytest.mark.parametrize(("architecture", "specialise"), [(90, False), (100, True)])
-def test_tensor_maps_built_on_the_device(architecture, specialise):
-    ptx, error = matmul(architecture, kernel=with_descriptors, SPECIALISE=specialise, TM=128)
+@pytest.mark.parametrize(("architecture", "specialise", "cluster"), [(90, False, 2), (100, True, 1)])
+def test_tensor_maps_built_on_the_device(architecture, specialise, cluster):
+    ptx, error = matmul(architecture, kernel=with_descriptors, SPECIALISE=specialise, num_ctas=cluster, TM=128)
     assert "tensormap.replace" in ptx
     assert ("setmaxnreg" in ptx) == specialise
     assert error(seed=0) < 1e-6

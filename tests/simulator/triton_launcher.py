@@ -41,21 +41,13 @@ class Compiled:
     passed: list  # which arguments are parameters
 
     def __call__(self, grid, *arguments, ptx=None, seed=0):
-        meta, blocks = self.metadata, int(np.prod(grid))
-        scratch = np.zeros(blocks * meta.global_scratch_size + 128, np.uint8)
+        meta = self.metadata
+        grid = (grid[0] * meta.num_ctas, *grid[1:])
+        scratch = np.zeros(np.prod(grid) * meta.global_scratch_size + 128, np.uint8)
         scratch = scratch[-scratch.ctypes.data % 128 :]
         arguments = [argument for argument, passed in zip(arguments, self.passed, strict=True) if passed]
-        run(
-            ptx or self.ptx,
-            meta.name,
-            grid,
-            32 * meta.num_warps,
-            meta.shared,
-            *arguments,
-            scratch,
-            np.uint64(0),
-            seed=seed,
-        )
+        shape, options = (grid, 32 * meta.num_warps, meta.shared), {"cluster": (meta.num_ctas, 1, 1), "seed": seed}
+        run(ptx or self.ptx, meta.name, *shape, *arguments, scratch, np.uint64(0), **options)
 
 
 def compile_with_triton(kernel, architecture, *arguments, **keywords):
