@@ -25,6 +25,7 @@ class For(Op):
     inits: tuple[Value, ...]
     body: Block
     stages: int | None = None  # the user's hint for the depth of prefetching
+    independent: bool = False  # the trips need no ordering in memory: they are pieces of the same tiles
 
     @property
     def index(self) -> Value:

@@ -2,7 +2,7 @@
 
     x + (start + arange(64))[:, None] * stride + rows[None, :]
 
-has the base `x`, the offset `start * stride`, the strides (stride, none) and the one term `rows[None, :]`. The parts are
+has the base `x`, the offset `start * stride`, the strides (stride, none) and the term `rows[None, :]`. The parts are
 ordinary IR values, computed next to the op that they describe; dead code removal takes those that no access needs.
 
 Splitting is exact only if the sum does not wrap. That may be assumed of the final affine part of an address, and only
@@ -178,5 +178,5 @@ class Forms:
             x = x._replace(offset=x.offset and promise(x.offset, amount))
         else:
             first = self.build(ir.AddPtr(x.base, x.offset)) if x.offset else x.base
-            x, amount = x._replace(base=promise(first, amount), offset=None), amount // x.base.pointee.size
+            x, amount = x._replace(base=promise(first, amount), offset=None), amount // first.pointee.size
         return x._replace(strides=tuple(stride and promise(stride, amount) for stride in x.strides))

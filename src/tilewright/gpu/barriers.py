@@ -1,0 +1,163 @@
+"""Puts a barrier wherever one thread might otherwise overtake another's access to the same memory.
+
+A forward analysis carries the accesses made since the last barrier. A new one that conflicts with any of them (the
+bytes may be the same, and one of the two writes) gets a barrier first. This covers global memory too, which is what makes
+a program's accesses appear to happen in order. Channels have barriers of their own.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright import ir
+from tilewright.analysis.effects import Aliasing
+from tilewright.gpu.assign import Layouts
+from tilewright.gpu.ops import AwaitCopies, Buffer, Channel, CopyIn, CopyOut, SharedStore, Sync, views_of
+from tilewright.gpu.scratch import Scratch
+from tilewright.ir import Effect
+
+
+class SharedAccess(NamedTuple):
+    start: int
+    end: int
+    writes: bool
+
+
+class GlobalAccess(NamedTuple):
+    op: ir.Op
+    this_trip: bool = True  # its operands still have the values that they had then
+
+
+Pending = frozenset[SharedAccess | GlobalAccess]
+NOTHING: Pending = frozenset()
+
+
+def insert_barriers(kernel: ir.Kernel, layouts: Layouts, scratch: dict[ir.Op, Scratch], repeats: bool) -> None:
+    """With `repeats`, the same threads run the kernel again for another program."""
+    hazards = _Hazards(kernel, layouts, scratch)
+    left = hazards.visit(kernel.body, NOTHING)
+    if repeats:
+        hazards.visit(kernel.body, _shared_only(left))
+
+
+def _shared_only(pending: Pending) -> Pending:
+    return frozenset(access for access in pending if isinstance(access, SharedAccess))
+
+
+def _past_barrier(pending: Pending) -> Pending:
+    """The engine's stores outlast a barrier, unless it drains them."""
+    return frozenset(a for a in pending if isinstance(a, GlobalAccess) and isinstance(a.op, CopyOut))
+
+
+def _touching(buffer: Buffer, writes: bool) -> SharedAccess:
+    return SharedAccess(buffer.offset, buffer.offset + buffer.size, writes)
+
+
+class _Hazards:
+    def __init__(self, kernel: ir.Kernel, layouts: Layouts, scratch: dict[ir.Op, Scratch]) -> None:
+        self.layouts, self.scratch, self.aliasing = layouts, scratch, Aliasing(kernel)
+        ops = list(kernel.walk())
+        self.used = {value for op in ops for value in (*op.operands, *(y for block in op.blocks for y in block.yields))}
+        self.writes = [op for op in ops if self.is_global(op) and op.effects & Effect.WRITE]
+        self.has_fences = any(op.effects & Effect.ORDER for op in ops)
+        self.entering: dict[ir.Op, Pending] = {}  # for each loop, what has reached the top of its body so far
+
+    @staticmethod
+    def is_global(op: ir.Op) -> bool:
+        return isinstance(op, ir.Access) or (isinstance(op, ir.InlineAsm | ir.ExternCall) and not op.pure)
+
+    def visit(self, block: ir.Block, pending: Pending) -> Pending:
+        ops, block.ops = block.ops, []
+        for op in ops:
+            if isinstance(op, ir.For | ir.While):
+                pending = self.visit_loop(op, pending)
+            elif isinstance(op, ir.If):
+                pending = self.visit(op.then, pending) | self.visit(op.otherwise, pending)
+            elif op.effects or op in self.scratch:
+                pending = self.visit_op(block, op, pending)
+            block.ops.append(op)
+        return pending
+
+    def visit_loop(self, loop: ir.For | ir.While, before: Pending) -> Pending:
+        entering = before | self.entering.get(loop, NOTHING)
+        while True:
+            tested = self.visit(loop.test, entering) if isinstance(loop, ir.While) else entering
+            left = self.visit(loop.body, tested)
+            again = frozenset(GlobalAccess(a.op, False) if isinstance(a, GlobalAccess) else a for a in left)
+            carried = _shared_only(left) if isinstance(loop, ir.For) and loop.independent else again
+            if carried <= entering:
+                self.entering[loop] = entering
+                return tested | again
+            entering |= carried
+
+    def visit_op(self, block: ir.Block, op: ir.Op, pending: Pending) -> Pending:
+        if isinstance(op, ir.Barrier | AwaitCopies | Sync):
+            return NOTHING if isinstance(op, Sync) and op.drain else _past_barrier(pending)
+        buffers = [view.buffer for view in views_of(op) if not isinstance(view.buffer, Channel)]
+        shared = [_touching(buffer, isinstance(op, SharedStore | CopyIn)) for buffer in buffers]
+        scratch = self.scratch.get(op)
+        if scratch:
+            shared.append(_touching(scratch.buffer, True))
+        conflicts = [earlier for earlier in pending if self.conflict(earlier, op, shared)]
+        if conflicts:
+            drain = bool(_past_barrier(frozenset(conflicts))) or isinstance(op, CopyOut)
+            block.ops.append(Sync(drain, span=op.span))
+            pending = NOTHING if drain else _past_barrier(pending)
+        if isinstance(op, CopyIn):  # its writes are ordered by `AwaitCopies`
+            shared = []
+        if scratch and scratch.has_barrier:
+            return _past_barrier(pending) | {_touching(scratch.buffer, False)}
+        matters = self.is_global(op) and (self.has_fences or any(self.aliasing.may_alias(op, w) for w in self.writes))
+        return pending.union(shared, [GlobalAccess(op)] if matters else [])
+
+    def conflict(self, earlier: SharedAccess | GlobalAccess, op: ir.Op, shared: list[SharedAccess]) -> bool:
+        if isinstance(earlier, SharedAccess):
+            return any((a.writes or earlier.writes) and a.start < earlier.end and earlier.start < a.end for a in shared)
+        if not self.is_global(op):
+            return False
+        first = earlier.op
+        if self.orders(first, ("acquire", "acq_rel")) and first.results[0] in self.used:
+            return True
+        if self.orders(op, ("release", "acq_rel")):
+            return True
+        if not (first.effects | op.effects) & Effect.WRITE or not self.aliasing.may_alias(first, op):
+            return False
+        if isinstance(first, ir.Atomic) and isinstance(op, ir.Atomic) and first.fn == op.fn != "xchg":
+            return first.result in self.used or op.result in self.used  # otherwise they commute
+        return not (earlier.this_trip and self.same_thread(first, op))
+
+    @staticmethod
+    def orders(op: ir.Op, orders: tuple[str, ...]) -> bool:
+        return isinstance(op, ir.Atomic | ir.AtomicCas) and op.order in orders
+
+    def same_thread(self, a: ir.Op, b: ir.Op) -> bool:
+        """Is each address that both touch touched by one thread only?"""
+        if isinstance(a, ir.Store) and isinstance(b, ir.Store):
+            return True
+        if not isinstance(a, ir.BoxLoad | ir.BoxStore) or not isinstance(b, ir.BoxLoad | ir.BoxStore):
+            return False
+        distinct = all(stride or extent == 1 for stride, extent in zip(a.strides, a.shape, strict=True))
+        same_box = (a.pointer, a.strides) == (b.pointer, b.strides) and not a.pointer.shape and distinct
+        return same_box and self.layouts[a] == self.layouts[b] and not self.layouts[a].copies
+
+
+def relax_accumulations(kernel: ir.Kernel) -> None:
+    """A float sum that nobody reads back, with no store before it, has nothing to publish and needs no fence."""
+    ops = list(kernel.walk())
+    used = {value for op in ops for value in (*op.operands, *(y for block in op.blocks for y in block.yields))}
+
+    def is_sum(op: ir.Op) -> bool:
+        return isinstance(op, ir.Atomic) and op.fn == "add" and op.value.dtype.is_float and op.result not in used
+
+    def visit(block: ir.Block, stored: bool) -> bool:
+        for op in block.ops:
+            if isinstance(op, ir.For | ir.While):
+                stored |= any(x.effects & Effect.WRITE and not is_sum(x) for inner in op.blocks for x in inner.walk())
+            stored = any([visit(inner, stored) for inner in op.blocks]) or stored  # noqa: C419
+            if isinstance(op, ir.Atomic) and is_sum(op):
+                op.order = op.order if stored else "relaxed"
+            else:
+                stored |= bool(op.effects & Effect.WRITE)
+        return stored
+
+    visit(kernel.body, False)

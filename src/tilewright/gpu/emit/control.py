@@ -1,0 +1,120 @@
+"""Loops, branches, barriers, printing and assertions. Every thread of a role takes the same path."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright import ir
+from tilewright.gpu.emit.locations import NO_UNROLLING
+from tilewright.gpu.emit.threads import Threads, Tile, lowers
+from tilewright.gpu.emit.words import from_words, to_words
+from tilewright.gpu.ops import Acquire, Mma, Sync
+from tilewright.ir import Value
+from tilewright.llvm.emitter import Reg
+
+
+def _per_word(t: Threads, value: Value) -> int:
+    """Narrow elements cross joins packed, as they will be wanted by a store or a matrix instruction."""
+    count = 32 // value.element.bits if 8 <= value.element.bits <= 16 else 1
+    return count if len(t.layout(value).registers) % count == 0 else 1
+
+
+def _flatten(t: Threads, values: Sequence[Value], tiles: Sequence[Tile]) -> list[Reg]:
+    regs = []
+    for value, tile in zip(values, tiles, strict=True):
+        elements = [tile[register] for register in t.layout(value).registers]
+        regs += to_words(t.out, elements) if _per_word(t, value) > 1 else elements
+    return [reg if type(reg) is Reg else Reg(t.out, reg.type, reg.ref) for reg in regs]
+
+
+def _unflatten(t: Threads, values: Sequence[Value], regs: Sequence[Reg]) -> list[Tile]:
+    tiles, at = [], 0
+    for value in values:
+        registers, count = t.layout(value).registers, _per_word(t, value)
+        own, at = regs[at : at + len(registers) // count], at + len(registers) // count
+        tiles.append(dict(zip(registers, from_words(t.out, own, t.type(value)) if count > 1 else own, strict=True)))
+    return tiles
+
+
+@lowers(ir.If)
+def _if(t: Threads, op: ir.If) -> None:
+    def side(block: ir.Block) -> list[Reg]:
+        return _flatten(t, op.results, t.run(block))
+
+    merged = t.out.branch(t.scalar(op.condition), lambda: side(op.then), lambda: side(op.otherwise))
+    t.tiles.update(zip(op.results, _unflatten(t, op.results, merged), strict=True))
+
+
+@lowers(ir.For)
+def _for(t: Threads, op: ir.For) -> None:
+    out, (start, stop, step) = t.out, map(t.scalar, (op.start, op.stop, op.step))
+    low, high = t.runs.ranges.of(op.step)
+    rises = t.true if low >= 0 else ~t.true if high <= 0 else out.icmp("sgt", step, 0)
+    less = "slt" if op.step.dtype.is_signed else "ult"
+    enter = out.select(rises, out.icmp(less, start, stop), out.icmp(less, stop, start)) & out.icmp("ne", step, 0)
+
+    def trip(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+        index = state[0]
+        following = _flatten(t, op.results, t.run(op.body, [{0: index}, *_unflatten(t, op.results, state[1:])]))
+        # Comparing what is left with the step cannot overflow, as comparing the next index with the end could.
+        left, stride = out.select(rises, stop - index, index - stop), out.select(rises, step, out.like(step, 0) - step)
+        return out.icmp("ugt", left, stride), [index + step, *following]
+
+    heavy = any(isinstance(inner, Mma | Acquire) for inner in op.body.walk())
+    inits = [Reg(out, start.type, start.ref), *_flatten(t, op.results, [t.tiles[init] for init in op.inits])]
+    final = out.repeat(enter, inits, trip, NO_UNROLLING if heavy else "")
+    t.tiles.update(zip(op.results, _unflatten(t, op.results, final[1:]), strict=True))
+
+
+@lowers(ir.While)
+def _while(t: Threads, op: ir.While) -> None:
+    def trip(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+        carried = _unflatten(t, op.results, state)
+        again = t.run(op.test, carried)[0][0]
+        return again, t.out.branch(again, lambda: _flatten(t, op.results, t.run(op.body, carried)), lambda: state)
+
+    final = t.out.repeat(t.true, _flatten(t, op.results, [t.tiles[init] for init in op.inits]), trip, NO_UNROLLING)
+    t.tiles.update(zip(op.results, _unflatten(t, op.results, final), strict=True))
+
+
+@lowers(ir.Barrier, Sync)
+def _barrier(t: Threads, op: ir.Op) -> None:
+    t.barrier()
+
+
+@lowers(ir.GridDependency)
+def _grid_dependency(t: Threads, op: ir.GridDependency) -> None:
+    """Without dependent launch, the kernel before this one has already finished."""
+
+
+@lowers(ir.Assert)
+def _assert(t: Threads, op: ir.Assert) -> None:
+    layout, failed = t.layout(op.condition), ~t.true
+    for register in layout.registers:
+        failed |= ~t.tiles[op.condition][register] & t.is_real(layout, register)
+    with t.out.when(failed & t.owns(layout)):
+        t.gpu.fail(op)
+
+
+@lowers(ir.Print)
+def _print(t: Threads, op: ir.Print) -> None:
+    prefix = op.prefix.replace("%", "%%").replace("\0", " ")
+    if not op.values:
+        with t.out.when(t.owns(t.scalar_layout)):
+            t.gpu.print(op, f"pid (%d, %d, %d) {prefix}\n", t.program_ids)
+    for value in op.values:
+        layout = t.layout(value)
+        index = f"idx ({', '.join(['%d'] * len(value.shape))}) " if value.shape else ""
+        for register in layout.registers:
+            with t.out.when(t.owns(layout) & t.is_real(layout, register)):
+                at = [t.coordinate(layout, axis) + own for axis, own in enumerate(layout.axes.coordinates(register))]
+                format, number = _printable(t, value.element, t.tiles[value][register], op.hex)
+                t.gpu.print(op, f"pid (%d, %d, %d) {index}{prefix}: {format}\n", [*t.program_ids, *at, number])
+
+
+def _printable(t: Threads, element: ir.Element, reg: Reg, hex: bool) -> tuple[str, Reg]:
+    if hex or isinstance(element, ir.Pointer):
+        return f"0x%0{max(element.bits // 4, 1)}llx", t.out.resize(t.out.bitcast(reg, f"i{element.bits}"), 64)
+    if element.is_float:
+        return "%f", t.arithmetic.cast(reg, element, ir.f64)
+    return "%lld" if element.is_signed else "%llu", t.out.resize(reg, 64, element.is_signed)

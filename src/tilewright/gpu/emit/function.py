@@ -1,0 +1,92 @@
+"""The outside of a kernel function: its parameters, and the programs that a block runs."""
+
+from __future__ import annotations
+
+import re
+
+from tilewright import ir
+from tilewright.gpu.emit import combining, control, memory, products, shared, tiles  # noqa: F401  (they add their lowerings)
+from tilewright.gpu.emit.instructions import Instructions
+from tilewright.gpu.emit.locations import NO_UNROLLING
+from tilewright.gpu.emit.threads import Threads
+from tilewright.gpu.pipeline import Plan
+from tilewright.gpu.schedule.order import Order
+from tilewright.llvm.emitter import Reg
+
+SORTED_ROWS = 8  # of the grid: enough that the last long program starts early, and few enough to share the L2 cache
+
+_RESERVED = frozenset({"vprintf", "__assertfail", "tilewright_shared", "WARP_SZ", "malloc", "free", "main", "_"})
+
+
+def symbol_for(name: str) -> str:
+    """A name that every assembler takes."""
+    symbol = re.sub(r"[^A-Za-z0-9_]", lambda found: f"_{ord(found[0]):x}", name)
+    return f"kernel_{symbol}" if not symbol or symbol[0].isdigit() or symbol in _RESERVED else symbol
+
+
+def declare_params(gpu: Instructions, kernel: ir.Kernel, pointer_type: str) -> tuple[list[str], list[Reg]]:
+    """The parameters as LLVM spells them, and their values in registers."""
+    out, declared, values = gpu.out, [], []
+    for at, param in enumerate(kernel.params):
+        element = param.element
+        narrow = element.bits < 32
+        raw = Reg(
+            out,
+            pointer_type if element.is_pointer else f"i{element.size * 8}" if narrow else gpu.arithmetic.type(element),
+            f"%arg{at}",
+        )
+        declared.append(str(raw))
+        if element.is_pointer:
+            values.append(out.convert("ptrtoint", raw, "i64"))
+        else:
+            values.append(out.icmp("ne", raw, 0) if element.is_bool else out.bitcast(raw, gpu.arithmetic.type(element)))
+    return declared, values
+
+
+def run_programs(t: Threads, plan: Plan, grid: list[Reg] | None = None) -> None:
+    """Emits a role's part of every program that this block runs. A persistent kernel is told the user's `grid`."""
+    out, gpu, body = t.out, t.gpu, t.role.kernel.body
+    ops = list(plan.consumer.kernel.walk())
+    if t.role is plan.consumer and not any(op.effects & ir.Effect.ORDER for op in ops):
+        t.writes = [op for op in ops if isinstance(op, ir.Access) and op.effects & ir.Effect.WRITE]
+    t.program_counts = grid or [gpu.block_count(axis) for axis in range(3)]
+    t.program_ids = [gpu.block_id(axis) for axis in range(3)]
+    if plan.order is Order.LONGEST_FIRST:
+        t.program_ids[:2] = _longest_first(t)
+    if plan.order is not Order.PERSISTENT:
+        t.run(body)
+        return
+
+    # The position is kept as three digits, so that it cannot overflow however large the grid.
+    width, height, depth = t.program_counts
+    step = _digits(t, gpu.block_count(0))
+
+    def one_program(ids: list[Reg]) -> tuple[Reg, list[Reg]]:
+        t.program_ids = ids
+        t.run(body)
+        x = ids[0] + step[0]
+        wraps = out.icmp("uge", x, width)
+        x, y = out.select(wraps, x - width, x), ids[1] + step[1] + out.resize(wraps, 32)
+        wraps = out.icmp("uge", y, height)
+        y, z = out.select(wraps, y - height, y), ids[2] + step[2] + out.resize(wraps, 32)
+        return out.icmp("ult", z, depth), [x, y, z]
+
+    out.repeat(t.true, _digits(t, t.program_ids[0]), one_program, NO_UNROLLING)
+
+
+def _digits(t: Threads, number: Reg) -> list[Reg]:
+    width, height, _ = t.program_counts
+    rows = t.out.arith("udiv", number, width)
+    layers = t.out.arith("udiv", rows, height)
+    return [number - rows * width, rows - layers * height, layers]
+
+
+def _longest_first(t: Threads) -> list[Reg]:
+    """Blocks start in row-major order. Within each band of rows, those that start first take the highest x."""
+    out, (x, y, _), (width, height, _) = t.out, t.program_ids, t.program_counts
+    fits = out.icmp("ult", width, (1 << 31) // SORTED_ROWS)
+    top = out.select(fits, y & -SORTED_ROWS, y)
+    rows = out.select(fits, out.intrinsic("i32", "umin", height - top, out.i32(SORTED_ROWS)), 1)
+    place = (y - top) * width + x
+    column = out.arith("udiv", place, rows)
+    return [width - 1 - column, top + place - column * rows]

@@ -1,0 +1,218 @@
+"""Loads, stores, copies and atomics on global memory, each as wide as its alignment and its mask allow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright import ir
+from tilewright.analysis.runs import power_dividing
+from tilewright.gpu.emit.shared import Place, addresses, in_order, read_shared, write_shared
+from tilewright.gpu.emit.threads import Threads, Tile, lowers
+from tilewright.gpu.emit.words import from_words, to_words
+from tilewright.gpu.layout import Layout, projection
+from tilewright.gpu.ops import CopyIn
+from tilewright.gpu.shared_layout import WIDEST
+from tilewright.llvm.emitter import Reg
+
+
+class _Box:
+    """One thread's view of a box: the address of each of its registers, and whether that is live."""
+
+    def __init__(self, t: Threads, op: ir.BoxAccess) -> None:
+        self.t, self.op, self.layout, self.unit = t, op, t.layout(op), op.pointer.pointee.size
+        self.axes, self.axis = self.layout.axes, t.runs.contiguous_axis(op) or 0
+        self.to_pointer = projection(op.shape, op.pointer.shape)
+        self.to_mask = projection(op.shape, op.mask.shape if op.mask else ())
+        self.strides = {axis: t.scalar(stride) * self.unit for axis, stride in enumerate(op.strides) if stride}
+        self.own = t.out.const("i64", 0)
+        for axis, stride in self.strides.items():
+            self.own += t.out.resize(t.coordinate(self.layout, axis), 64) * stride
+
+    def run(self, bounds: bool) -> int:
+        """How many elements one access takes. Without `bounds`, it may straddle the end of the box."""
+        runs, op, axis = self.t.runs, self.op, self.axis
+        most = min(self.layout.run(axis), WIDEST // self.unit)
+        return min(most, runs.aligned_group(op, axis), runs.live_group(op, axis, bounds))
+
+    def groups(self, run: int) -> Iterator[list[int]]:
+        members = [at << self.axes.shifts[self.axis] for at in range(run)]
+        return ([head | member for member in members] for head in self.layout.registers if not head & members[-1])
+
+    def address(self, register: int) -> tuple[Reg, int]:
+        address, offset = self.t.tiles[self.op.pointer][self.to_pointer(register)] + self.own, 0
+        for axis, stride in self.strides.items():
+            step = self.axes.coordinate(register, axis)
+            if stride.number is not None and abs(stride.number * step) < 1 << 20:
+                offset += stride.number * step
+            else:
+                address += stride * step
+        return address, offset
+
+    def room(self, bound: ir.Value, axis: int) -> Reg:
+        return self.t.scalar(bound) - self.t.coordinate(self.layout, axis)
+
+    def live(self, register: int, run: int = 1, skip_end: bool = False) -> Reg:
+        """Are all `run` elements from this register on live? With `skip_end`, whatever the contiguous axis's end says."""
+        t, op = self.t, self.op
+        live = t.tiles[op.mask][self.to_mask(register)] if op.mask else t.true
+        for axis, (lower, upper) in enumerate(zip(op.lower, op.upper, strict=True)):
+            at = self.axes.coordinate(register, axis)
+            if lower:
+                live &= t.out.icmp("sle", self.room(lower, axis), at)
+            if upper is None:
+                live &= t.is_real(self.layout, register, [axis])
+            elif not (skip_end and axis == self.axis):
+                live &= t.out.icmp("sgt", self.room(upper, axis), at + (run - 1 if axis == self.axis else 0))
+        return live
+
+    def is_ragged(self, run: int) -> Reg:
+        """Does a bound fall inside a run? That run is then done element by element."""
+        odd = self.t.out.i32(0)
+        for bound in (self.op.lower[self.axis], self.op.upper[self.axis]):
+            odd = odd | self.t.scalar(bound) & run - 1 if bound else odd
+        return self.t.out.icmp("ne", odd, 0)
+
+
+def _is_constant(t: Threads, op: ir.Op) -> bool:
+    return t.writes is not None and not any(t.aliasing.may_alias(op, write) for write in t.writes)
+
+
+@lowers(ir.BoxLoad)
+def _box_load(t: Threads, op: ir.BoxLoad) -> None:
+    box, out, type, constant = _Box(t, op), t.out, t.type(op.result), _is_constant(t, op)
+    zero, run = t.arithmetic.constant(0, op.result.dtype), box.run(bounds=False)
+    other = t.tiles[op.other] if op.other else {0: zero}
+    tile = {register: other[register if op.other and op.other.shape else 0] for register in box.layout.registers}
+    allowed = t.owns(box.layout) if op.volatile else t.true
+
+    def load(group: list[int], live: Reg) -> list[Reg]:
+        fill = to_words(out, [tile[register] for register in group])
+        return from_words(out, t.gpu.load_global(op, *box.address(group[0]), live & allowed, fill, constant), type)
+
+    repeats = _repeating_bits(t, op, box.layout)
+    for group in box.groups(run):
+        same = [register & ~repeats for register in group]
+        loaded = [tile[register] for register in same] if same != group else load(group, box.live(group[0], run))
+        tile.update(zip(group, loaded, strict=True))
+    if box.run(bounds=True) < run:
+
+        def load_ends() -> list[Reg]:
+            words = []
+            for group in box.groups(run):
+                partial = ~box.live(group[0], run)
+                words += to_words(out, [load([register], box.live(register) & partial)[0] for register in group])
+            return words
+
+        order = [register for group in box.groups(run) for register in group]
+        whole = [word for group in box.groups(run) for word in to_words(out, [tile[register] for register in group])]
+        words = out.branch(box.is_ragged(run), lambda: _settled(load_ends()), lambda: _settled(whole))
+        tile = dict(zip(order, from_words(out, words, type), strict=True))
+    t.tiles[op.result] = _tell_all(t, op, box.layout, tile)
+
+
+def _settled(words: list[Reg]) -> list[Reg]:
+    return [Reg(word.out, word.type, word.ref) for word in words]
+
+
+def _repeating_bits(t: Threads, op: ir.BoxLoad, layout: Layout) -> int:
+    """The register bits along which the load gives the same element again."""
+    bits = 0
+    for axis, extent in enumerate(op.shape):
+        if not (op.strides[axis] or op.lower[axis] or op.upper[axis] or (op.other and op.other.shape)):
+            same = min(t.runs.along(op.pointer, axis).constancy, t.runs.live_group(op, axis), power_dividing(extent))
+            bits |= same - 1 << layout.axes.shifts[axis]
+    return bits
+
+
+@lowers(ir.BoxStore)
+def _box_store(t: Threads, op: ir.BoxStore) -> None:
+    box, tile = _Box(t, op), t.tiles[op.value]
+    run, owner = box.run(bounds=False), t.owns(box.layout)
+
+    def store(group: list[int], live: Reg) -> None:
+        words = to_words(t.out, [tile[register] for register in group])
+        t.gpu.store_global(op, *box.address(group[0]), live & owner, words)
+
+    for group in box.groups(run):
+        store(group, box.live(group[0], run))
+    if box.run(bounds=True) < run:
+        with t.out.when(box.is_ragged(run)):
+            for group in box.groups(run):
+                for register in group:
+                    store([register], box.live(register) & ~box.live(group[0], run))
+
+
+@lowers(CopyIn)
+def copy_by_threads(t: Threads, op: CopyIn) -> None:
+    box, out = _Box(t, op), t.out
+    run = min(op.run, box.layout.run(box.axis))
+    heads, size, upper = [group[0] for group in box.groups(run)], run * box.unit, op.upper[box.axis]
+    ragged = upper is not None and t.runs.divisor(upper) < run
+    place = Place(t.address(op.view.buffer, op.slot) + op.view.offset, op.view.layout)
+    for head, target in zip(heads, addresses(t, place, box.layout.threads, heads), strict=True):
+        read, live = out.i32(size), box.live(head, skip_end=ragged)
+        if upper and ragged:
+            left = (box.room(upper, box.axis) - box.axes.coordinate(head, box.axis)) * box.unit
+            read = out.intrinsic("i32", "smin", out.intrinsic("i32", "smax", left, out.i32(0)), read)
+        read = out.select(live, read, 0)
+        t.gpu.copy_async(target, box.address(head), size, None if read.number == size else read, t.owns(box.layout))
+
+
+@lowers(ir.Load)
+def _scalar_load(t: Threads, op: ir.Load) -> None:
+    live = (t.scalar(op.mask) if op.mask else t.true) & (t.owns(t.scalar_layout) if op.volatile else t.true)
+    fill = to_words(t.out, [t.scalar(op.other) if op.other else t.arithmetic.constant(0, op.result.dtype)])
+    words = t.gpu.load_global(op, t.scalar(op.pointer), 0, live, fill, _is_constant(t, op))
+    t.tiles[op.result] = _tell_all(t, op, t.scalar_layout, {0: from_words(t.out, words, t.type(op.result))[0]})
+
+
+@lowers(ir.Store)
+def _scalar_store(t: Threads, op: ir.Store) -> None:
+    live = (t.scalar(op.mask) if op.mask else t.true) & t.owns(t.scalar_layout)
+    t.gpu.store_global(op, t.scalar(op.pointer), 0, live, to_words(t.out, [t.scalar(op.value)]))
+
+
+@lowers(ir.Atomic, ir.AtomicCas)
+def _atomic(t: Threads, op: ir.Atomic | ir.AtomicCas) -> None:
+    layout, pointers, values, is_used = t.layout(op), t.tiles[op.pointer], t.tiles[op.value], op.result in t.used
+    # One fence on each side orders a whole tile of relaxed updates.
+    order = op.order if len(layout.registers) == 1 and (is_used or not op.pointer.shape) else "relaxed"
+    if order != op.order and op.order != "acquire":
+        t.gpu.fence(op.scope)
+
+    def live(register: int) -> Reg:
+        return (t.tiles[op.mask][register] if op.mask else t.true) & t.is_real(layout, register) & t.owns(layout)
+
+    if isinstance(op, ir.Atomic) and order == "relaxed" and not is_used:
+        members = _atomic_group(t, op, layout)
+        for head in layout.registers:
+            if not head & members[-1]:
+                t.gpu.accumulate(op, pointers[head], live(head), [values[head | member] for member in members])
+        return
+    data = [t.tiles[op.expected], values] if isinstance(op, ir.AtomicCas) else [values]
+    old = {r: t.gpu.atomic(op, order, pointers[r], live(r), [tile[r] for tile in data]) for r in layout.registers}
+    if order != op.order and op.order != "release":
+        t.gpu.fence(op.scope)
+    t.tiles[op.result] = _tell_all(t, op, layout, old)
+
+
+def _atomic_group(t: Threads, op: ir.Atomic, layout: Layout) -> list[int]:
+    """The registers, counted from a group's first, that one atomic addition can take."""
+    unit, best = op.value.dtype.size, [0]
+    for axis, run in enumerate(t.runs.of(op.pointer) if op.pointer.shape else ()):
+        if op.fn == "add" and op.value.dtype.is_float and unit <= 4:
+            widest = t.gpu.atomic_bytes // unit if unit < t.gpu.atomic_bytes else 1
+            limits = [run.contiguity, run.divisor // unit, layout.run(axis), power_dividing(layout.shape[axis]), widest]
+            length = min(*limits, t.runs.of(op.mask)[axis].constancy if op.mask else widest)
+            best = max(best, [at << layout.axes.shifts[axis] for at in range(length)], key=len)
+    return best
+
+
+def _tell_all(t: Threads, op: ir.Op, layout: Layout, tile: Tile) -> Tile:
+    """Passes what the owners have read to the threads that hold copies, if the op has scratch for that."""
+    if op not in t.scratch:
+        return tile
+    place = in_order(t.address(t.scratch[op].buffer), layout, op.result.element.size)
+    write_shared(t, place, layout, tile)
+    t.barrier()
+    return read_shared(t, place, layout, t.type(op.result))

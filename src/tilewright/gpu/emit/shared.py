@@ -1,0 +1,135 @@
+"""Moves tiles between registers and shared memory, with the widest instructions that the two layouts allow."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewright.gpu.emit.threads import Threads, Tile, lowers
+from tilewright.gpu.emit.words import from_words, to_words, word_types
+from tilewright.gpu.layout import Layout, bits_in, combinations
+from tilewright.gpu.ops import Convert, SharedLoad, SharedStore
+from tilewright.gpu.shared_layout import WIDEST, SharedLayout
+from tilewright.llvm.emitter import Reg
+
+
+class Place(NamedTuple):
+    """A tile in shared memory. `shift` is XORed into every offset, and has only the bits of `shift_mask`."""
+
+    start: Reg
+    layout: SharedLayout
+    shift: Reg | None = None
+    shift_mask: int = 0
+
+
+class _Pattern(NamedTuple):
+    """How one instruction moves some registers."""
+
+    bits: list[int]  # the register bits that it covers, in the order of its elements
+    threads: Sequence[int]  # for each bit of the thread's number, the part of the index whose address it supplies
+    matrices: int = 0  # how many 8x8 matrices, if it is that kind
+    transposed: bool = False
+
+
+def _pattern(layout: Layout, shared: SharedLayout, free: list[int], matrices: bool) -> _Pattern:
+    def alone_at(offset: int, candidates: Sequence[int]) -> int:
+        """The one index bit that lies `offset` bytes on, if it is a candidate and nothing else moves by that much."""
+        sharing = [1 << at for at, basis in enumerate(shared.bases) if basis & offset]
+        return (
+            sharing[0] if len(sharing) == 1 and sharing[0] in candidates and shared.offset(sharing[0]) == offset else 0
+        )
+
+    vector: list[int] = []
+    while shared.unit << len(vector) < WIDEST and (bit := alone_at(shared.unit << len(vector), free)):
+        vector.append(bit)
+    lanes, others = layout.lanes, [bit for bit in free if bit not in vector]
+    if matrices and shared.unit << len(vector) == 4 and alone_at(4, lanes[:1]) and alone_at(8, lanes[1:2]):
+        extra = others[:2]
+        return _Pattern(vector + extra, [*lanes[2:], *[*extra, 0, 0][:2], *layout.warps], 1 << len(extra))
+    if matrices and shared.unit == 2 and others and all(alone_at(2 << at, lanes[2 + at : 3 + at]) for at in range(3)):
+        extra = others[1:3]
+        return _Pattern(others[:3], [others[0], *lanes[:2], *[*extra, 0, 0][:2], *layout.warps], 1 << len(extra), True)
+    return _Pattern(vector, layout.threads)
+
+
+def addresses(t: Threads, place: Place, threads: Sequence[int], registers: Sequence[int]) -> Iterator[tuple[Reg, int]]:
+    """The address of each register's element. What the thread's own bits cannot change goes in the constant."""
+    bases = [place.layout.offset(basis) for basis in threads]
+    own, mask = t.linear(bases), functools.reduce(operator.or_, bases, place.shift_mask)
+    own = own if place.shift is None else own ^ place.shift
+    for register in registers:
+        offset = place.layout.offset(register)
+        yield place.start + (own ^ offset & mask), offset & ~mask
+
+
+def _accesses(
+    t: Threads, place: Place, layout: Layout, registers: Sequence[int], matrices: bool
+) -> Iterator[tuple[_Pattern, list[int], Reg, int]]:
+    free = functools.reduce(operator.or_, [register ^ registers[0] for register in registers])
+    pattern = _pattern(layout, place.layout, bits_in(free), matrices)
+    group = combinations(pattern.bits)
+    heads = list(dict.fromkeys([register & ~group[-1] for register in registers]))
+    for head, (address, offset) in zip(heads, addresses(t, place, pattern.threads, heads), strict=True):
+        yield pattern, [head | member for member in group], address, offset
+
+
+def read_shared(t: Threads, place: Place, layout: Layout, type: str, registers: Sequence[int] | None = None) -> Tile:
+    tile: Tile = {}
+    for pattern, group, address, offset in _accesses(
+        t, place, layout, registers or layout.registers, t.gpu.loads_matrices
+    ):
+        if pattern.matrices:
+            words = t.gpu.load_matrices(address, offset, pattern.matrices, pattern.transposed)
+        else:
+            words = t.gpu.load_shared(address, offset, word_types(len(group) * place.layout.unit))
+        tile.update(zip(group, from_words(t.out, words, type), strict=True))
+    return tile
+
+
+def write_shared(t: Threads, place: Place, layout: Layout, tile: Tile, registers: Sequence[int] | None = None) -> None:
+    registers, owner = registers or layout.registers, t.owns(layout)
+    padding = t.out.undefined(tile[registers[0]].type)
+    for pattern, group, address, offset in _accesses(
+        t, place, layout, registers, t.gpu.stores_matrices and not layout.copies
+    ):
+        words = to_words(t.out, [tile.get(register, padding) for register in group])
+        if pattern.matrices:
+            t.gpu.store_matrices(address, offset, words, pattern.transposed)
+        else:
+            t.gpu.store_shared(address, offset, owner, words)
+
+
+def in_order(start: Reg, layout: Layout, unit: int) -> Place:
+    """A place for a tile's elements in the order of their indices."""
+    return Place(start, SharedLayout(layout.shape, unit, tuple(bit * unit for bit in bits_in(layout.axes.size - 1))))
+
+
+@lowers(SharedLoad)
+def _shared_load(t: Threads, op: SharedLoad) -> None:
+    place = Place(t.address(op.view.buffer, op.slot) + op.view.offset, op.view.layout)
+    t.tiles[op.result] = read_shared(t, place, t.layout(op.result), t.type(op.result))
+
+
+@lowers(SharedStore)
+def _shared_store(t: Threads, op: SharedStore) -> None:
+    write_shared(t, Place(t.address(op.view.buffer) + op.view.offset, op.view.layout), t.layout(op), t.tiles[op.value])
+    t.gpu.publish_operand()
+
+
+@lowers(Convert)
+def _convert(t: Threads, op: Convert) -> None:
+    source, target, (buffer, _, exchange) = t.layout(op.x), t.layout(op.result), t.scratch[op]
+    assert exchange is not None
+    place, mask = Place(t.address(buffer), exchange.shared), sum(exchange.rounds)
+    meet = t.gpu.warp_barrier if exchange.within_warps else t.barrier
+    result = t.tiles[op.result] = {}
+    for round in combinations(exchange.rounds):
+        written, read = ([r for r in layout.registers if r & mask == round] for layout in (source, target))
+        if written:
+            if result:
+                meet()
+            write_shared(t, place, source, t.tiles[op.x], written)
+            meet()
+            result.update(read_shared(t, place, target, t.type(op.x), read))

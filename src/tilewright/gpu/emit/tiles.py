@@ -1,0 +1,162 @@
+"""The ops that make, combine and rearrange elements within each thread, and the rearrangements that cannot."""
+
+from __future__ import annotations
+
+from tilewright import ir
+from tilewright.gpu.emit.shared import in_order, write_shared
+from tilewright.gpu.emit.threads import Threads, Tile, lowers
+from tilewright.gpu.emit.words import Part, from_words, join, parts, word_types
+from tilewright.gpu.indexing import to_source
+from tilewright.gpu.layout import Layout, axes_of
+from tilewright.gpu.shared_layout import WIDEST
+from tilewright.llvm.emitter import Reg
+
+
+@lowers(ir.Const)
+def _const(t: Threads, op: ir.Const) -> None:
+    t.tiles[op.result] = dict.fromkeys(t.layout(op.result).registers, t.arithmetic.constant(op.value, op.result.dtype))
+
+
+@lowers(ir.Arange)
+def _arange(t: Threads, op: ir.Arange) -> None:
+    layout = t.layout(op.result)
+    own = t.coordinate(layout, 0)
+    t.tiles[op.result] = {register: own + register for register in layout.registers}
+
+
+@lowers(ir.ProgramId, ir.NumPrograms)
+def _program(t: Threads, op: ir.ProgramId | ir.NumPrograms) -> None:
+    t.tiles[op.result] = {0: (t.program_ids if isinstance(op, ir.ProgramId) else t.program_counts)[op.axis]}
+
+
+@lowers(ir.Hint)
+def _hint(t: Threads, op: ir.Hint) -> None:
+    t.tiles[op.result] = t.tiles[op.x]
+
+
+@lowers(ir.Unary, ir.Binary, ir.Fma, ir.Compare, ir.Select, ir.Cast, ir.Bitcast, ir.AddPtr)
+def _elementwise(t: Threads, op: ir.Elementwise) -> None:
+    operands, layout, apply = [t.tiles[x] for x in op.operands], t.layout(op.result), t.arithmetic.apply
+    if isinstance(op, ir.Binary) and op.fn in ("div", "rem") and op.a.dtype.is_signed:
+        if min(t.runs.ranges.of(op.a)[0], t.runs.ranges.of(op.b)[0]) >= 0:  # unsigned division is much cheaper
+            unsigned = ir.integer_type(op.a.dtype.bits, signed=False)
+            t.tiles[op.result] = {
+                r: t.arithmetic.divide(op.fn, unsigned, operands[0][r], operands[1][r]) for r in layout.registers
+            }
+            return
+    result = t.tiles[op.result] = {}
+    if partner := _pairing(t, op, layout, operands[0]):
+        for register in layout.registers:
+            if register & partner and register ^ partner in operands[0]:
+                pair = register ^ partner, register
+                both = apply(op, [join(t.out, [tile[pair[0]], tile[pair[1]]]) for tile in operands])
+                result.update(zip(pair, parts(both), strict=True))
+    for register in layout.registers:
+        if register not in result:
+            result[register] = apply(op, [tile[register] for tile in operands])
+
+
+def _pairing(t: Threads, op: ir.Elementwise, layout: Layout, first: Tile) -> int:
+    """The register bit along which `op` is better done two elements at a time, or zero."""
+    if not t.arithmetic.pairs or not layout.register_mask:
+        return 0
+    if isinstance(op, ir.Cast):
+        floats = op.x.dtype.is_float and op.to.is_float
+        gains = (
+            floats and op.rounding == "rtne" and (op.x.dtype.bits, op.to.bits) in ((32, 16), (32, 8), (8, 16), (8, 32))
+        )
+    else:
+        gains = isinstance(op, ir.Binary | ir.Fma) and op.result.element in (ir.f16, ir.bf16)
+    if not gains:
+        return 0
+    if isinstance(head := first[0], Part):
+        for register, reg in first.items():
+            if (
+                isinstance(reg, Part)
+                and reg.whole is head.whole
+                and reg.at == head.at + 1
+                and register.bit_count() == 1
+            ):
+                return register
+    return layout.register_mask & -layout.register_mask
+
+
+@lowers(ir.InlineAsm)
+def _inline_asm(t: Threads, op: ir.InlineAsm) -> None:
+    registers = t.layout(op.results[0]).registers
+    results: list[Tile] = [{} for _ in op.results]
+    for at in range(0, len(registers), op.pack):
+        group = registers[at : at + op.pack]
+        filled = group + group[-1:] * (op.pack - len(group))
+        made = t.gpu.inline_asm(op, [[t.tiles[arg][register] for register in filled] for arg in op.args])
+        for tile, elements in zip(results, made, strict=True):
+            tile.update(zip(group, elements, strict=False))
+    t.tiles.update(zip(op.results, results, strict=True))
+
+
+@lowers(ir.ExternCall)
+def _extern_call(t: Threads, op: ir.ExternCall) -> None:
+    registers = t.layout(op.result).registers
+    t.tiles[op.result] = {r: t.gpu.extern_call(op, [t.tiles[arg][r] for arg in op.args]) for r in registers}
+
+
+@lowers(ir.Broadcast, ir.Permute, ir.Reshape, ir.Slice, ir.Concat, ir.Gather)
+def _rearrange(t: Threads, op: ir.Op) -> None:
+    backwards, layout, source = to_source(op), t.layout(op.result), t.tiles[op.operands[0]]
+    if backwards is None:
+        t.tiles[op.result] = _through_shared(t, op, layout)
+    elif isinstance(op, ir.Concat):
+        second, bit = t.tiles[op.b], op.a.shape[op.axis] << layout.axes.shifts[op.axis]
+        in_second = t.out.icmp("ne", t.thread & sum(1 << at for at, b in enumerate(layout.threads) if b == bit), 0)
+        t.tiles[op.result] = {
+            r: second[backwards(r)] if r & bit else t.out.select(in_second, second[backwards(r)], source[backwards(r)])
+            for r in layout.registers
+        }
+    else:
+        start = op.start << axes_of(op.x.shape).shifts[op.axis] if isinstance(op, ir.Slice) else 0
+        t.tiles[op.result] = {register: source[backwards(register) + start] for register in layout.registers}
+
+
+def _through_shared(t: Threads, op: ir.Op, layout: Layout) -> Tile:
+    """Writes the sources out in order. Each thread then works out where its own elements come from."""
+    sources = op.operands if isinstance(op, ir.Concat) else op.operands[:1]
+    unit, start = op.result.element.size, t.address(t.scratch[op].buffer)
+    second = max(axes_of(sources[0].shape).size * unit, WIDEST)
+    for x, offset in zip(sources, (0, second), strict=False):
+        write_shared(t, in_order(start + offset, t.layout(x), unit), t.layout(x), t.tiles[x])
+    t.barrier()
+
+    def offset_in(x: ir.Value, coordinates: list[Reg]) -> Reg:
+        axes, index = axes_of(x.shape), t.out.i32(0)
+        for coordinate, extent, shift in zip(coordinates, axes.extents, axes.shifts, strict=True):
+            index |= (coordinate & extent - 1) << shift  # padding stays inside the buffer
+        return index * unit
+
+    result = {}
+    for register in layout.registers:
+        at = [t.coordinate(layout, axis) + own for axis, own in enumerate(layout.axes.coordinates(register))]
+        if isinstance(op, ir.Gather):
+            at[op.axis] = t.tiles[op.index][register]
+        elif isinstance(op, ir.Slice):
+            at[op.axis] = at[op.axis] * op.step + op.start
+        elif isinstance(op, ir.Reshape):
+            at = _unflattened(t, at, op.shape, op.x.shape)
+        address = offset_in(sources[0], at)
+        if isinstance(op, ir.Concat):
+            at[op.axis] -= op.a.shape[op.axis]
+            address = t.out.select(t.out.icmp("slt", at[op.axis], 0), address, offset_in(op.b, at) + second)
+        result[register] = from_words(
+            t.out, t.gpu.load_shared(start + address, 0, word_types(unit)), t.type(op.result)
+        )[0]
+    return result
+
+
+def _unflattened(t: Threads, coordinates: list[Reg], shape: ir.Shape, other: ir.Shape) -> list[Reg]:
+    """The coordinates in `other` of the element that has the same place in row-major order."""
+    flat, found = t.out.i32(0), []
+    for coordinate, extent in zip(coordinates, shape, strict=True):
+        flat = flat * extent + coordinate
+    for extent in reversed(other):
+        found.append(t.out.arith("urem", flat, extent))
+        flat = t.out.arith("udiv", flat, extent)
+    return found[::-1]

@@ -1,0 +1,128 @@
+"""How many warps, registers and blocks a kernel gets. The user's warps and stages are where the search starts."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright import ir
+from tilewright.analysis.runs import padded
+from tilewright.gpu.assign import Layouts
+from tilewright.gpu.dots import NARROWEST_SPLIT, choose_atom
+from tilewright.gpu.ops import Buffer, Channel, Mma
+from tilewright.gpu.target import GpuTarget
+
+PRODUCER_WARPS = 4  # registers are traded between whole groups of four warps
+OVERHEAD_REGISTERS = 28  # for addresses and counters, beside the tiles
+MOST_ACCUMULATORS = 160  # registers per thread
+DEEPEST_RING = 8
+RESERVED_SHARED = 1024  # bytes that the system takes for each resident block
+
+
+def choose_warps(kernel: ir.Kernel, target: GpuTarget, wanted: int) -> int:
+    """Adds warps while the accumulators would spill, and drops those that asynchronous atoms would leave idle."""
+    warps = min(wanted, target.max_threads // target.lanes)
+    dots = [op for op in kernel.walk() if isinstance(op, ir.Dot)]
+    if not dots:
+        return warps
+    tiles = sorted({(padded(dot.acc.type.numel), dot.acc.shape) for dot in dots})[-2:]
+    accumulators = sum(size for size, _ in tiles) if len(tiles) > 1 else tiles[0][0] * min(len(dots), 2)
+    chained = len(dots) > 1
+    while accumulators > MOST_ACCUMULATORS * warps * target.lanes and warps < 8:
+        warps *= 2
+    atoms = [choose_atom(dot, target, max(warps, 4)) for dot in dots]
+    if all(atom and atom.is_async for atom in atoms):
+        useful = 0
+        for dot, atom in zip(dots, atoms, strict=True):
+            m, n = map(padded, dot.acc.shape)
+            splits = 1 if chained and accumulators * 2 <= MOST_ACCUMULATORS * m * 4 else max(n // NARROWEST_SPLIT, 1)
+            useful = max(useful, m // atom.m * splits) if atom else useful
+        warps = max(min(warps, useful, 16), 4)
+    if warps != wanted:
+        kernel.remark(None, "warps", f"{warps} warps compute, not {wanted}: that suits the accumulators")
+    return warps
+
+
+def peak_registers(kernel: ir.Kernel, layouts: Layouts) -> int:
+    """An estimate of what one thread needs: the most that its costly tiles hold at once."""
+    costly: dict[ir.Value, int] = {}
+
+    def cost(value: ir.Value) -> int:
+        if value not in costly:
+            is_view = isinstance(value.op, ir.Broadcast | ir.Const) or not value.shape
+            costly[value] = 0 if is_view else -(-len(layouts[value].registers) * value.element.bits // 32)
+        return costly[value]
+
+    def visit(block: ir.Block, live: set[ir.Value]) -> int:
+        live.update(block.yields)
+        peak = total = sum(map(cost, live))
+        for op in reversed(block.ops):
+            total -= sum(cost(result) for result in op.results if result in live)
+            live.difference_update(op.results)
+            needed = set(op.operands)
+            for inner in op.blocks:
+                outside = {x for each in inner.walk() for x in each.operands} - {
+                    r for each in inner.walk() for r in each.results
+                }
+                outside -= {arg for each in ir.Block(ops=[op]).walk() for b in each.blocks for arg in b.args}
+                needed |= outside
+                peak = max(peak, visit(inner, live | (outside if isinstance(op, ir.For | ir.While) else set())))
+            total += sum(map(cost, needed - live))
+            live |= needed
+            peak = max(peak, total + (cost(op.result) - cost(op.acc) if isinstance(op, Mma) else 0))
+        return peak
+
+    return visit(kernel.body, set()) + OVERHEAD_REGISTERS
+
+
+class Residency(NamedTuple):
+    """How a kernel with a producer shares a multiprocessor."""
+
+    blocks: int
+    entry_registers: int
+    producer_registers: int
+    consumer_registers: int
+
+    @property
+    def trades(self) -> bool:
+        return self.entry_registers < min(self.consumer_registers, 232)
+
+
+def share_registers(target: GpuTarget, warps: int, blocks: int, producer: int) -> Residency:
+    groups = warps // PRODUCER_WARPS
+    entry = (
+        min(target.registers // (blocks * (warps + PRODUCER_WARPS) * target.lanes), target.thread_registers) // 8 * 8
+    )
+    consumer = min((entry * (groups + 1) - producer) // groups, target.thread_registers + 1) // 8 * 8
+    return Residency(blocks, entry, min(entry * (groups + 1) - consumer * groups, entry), consumer)
+
+
+def size_rings(channels: list[Channel], staging: Buffer, useful_slots: int, stages: int, room: int) -> bool:
+    """Gives the rings the stages that were asked for and spends the rest of `room`. False if too few would fit."""
+    rings = [channel for channel in channels if channel.in_loop]
+    others = [channel for channel in channels if not channel.in_loop]
+    for buffer in (*others, staging):
+        buffer.depth = 1
+    for ring in rings:
+        ring.depth = 2
+
+    def fits() -> bool:
+        return sum(buffer.size for buffer in (*channels, staging)) <= room
+
+    def grow(buffers: list[Channel] | list[Buffer], limit: int) -> None:
+        while buffers and buffers[0].depth < limit:
+            for buffer in buffers:
+                buffer.depth += 1
+            if not fits():
+                for buffer in buffers:
+                    buffer.depth -= 1
+                return
+
+    if not fits():
+        return False
+    grow(rings, min(stages, 3) if len(rings) == 1 else 2)
+    grow([staging], min(useful_slots, 2))
+    grow(rings, stages)
+    grow([staging], useful_slots)
+    grow(others, 2)
+    grow(rings, DEEPEST_RING)
+    return True

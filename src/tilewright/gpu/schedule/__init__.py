@@ -1,0 +1,1 @@
+"""Decides who moves which data when, before any tile has a layout."""

@@ -1,0 +1,143 @@
+"""Which loads can start early, and how each would reach shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright import ir
+from tilewright.analysis.effects import Aliasing
+from tilewright.analysis.runs import Runs, analyse_runs
+from tilewright.gpu.ops import CopyIn, EnginePlan, View
+from tilewright.gpu.shared_layout import WIDEST, SharedLayout, panels
+from tilewright.gpu.tensor_maps import EnginePlanner, engine_bounds
+from tilewright.ir import Builder, Effect, Value
+from tilewright.passes.dead_code import live_ops
+
+NARROWEST_COPY = 4  # bytes
+
+
+class Staged(NamedTuple):
+    """A load that goes straight to shared memory."""
+
+    load: ir.BoxLoad
+    layout: SharedLayout
+    run: int  # elements in one thread's copy
+    engine: EnginePlan | None
+
+
+class Loads:
+    """A survey of a kernel's loads and dots, with the place of every op."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel, self.aliasing = kernel, Aliasing(kernel)
+        self.runs: Runs = analyse_runs(kernel)
+        self.planner = EnginePlanner(kernel, self.runs)
+        self.position: dict[ir.Op, int] = {}
+        self.end: dict[ir.Op, int] = {}  # the position of the last op inside
+        self.around: dict[ir.Op, tuple[ir.Op, ...]] = {}  # outermost first
+        self.block_of: dict[ir.Op, ir.Block] = {}
+        self._survey(kernel.body, ())
+        self.dots = [op for op in self.position if isinstance(op, ir.Dot)]
+        self.dot_loops = {loop for dot in self.dots for loop in self.loops_around(dot)}
+        used = {value for op in self.position for value in (*op.operands, *(y for b in op.blocks for y in b.yields))}
+        self.writes = [op for op in self.position if op.effects & Effect.WRITE]
+        self.fences = [op for op in self.position if _is_fence(op, used)]
+
+    def _survey(self, block: ir.Block, around: tuple[ir.Op, ...]) -> None:
+        for op in block.ops:
+            self.position[op], self.around[op], self.block_of[op] = len(self.position), around, block
+            for inner in op.blocks:
+                self._survey(inner, (*around, op))
+            self.end[op] = len(self.position) - 1
+
+    def loops_around(self, op: ir.Op) -> list[ir.Op]:
+        return [outer for outer in self.around[op] if isinstance(outer, ir.For | ir.While)]
+
+    def dot_inputs(self) -> set[ir.Op]:
+        """The loads from which the dots' operands are computed, element by element."""
+        pending = [operand for dot in self.dots for operand in (dot.a, dot.b)]
+        seen, found = set(pending), set()
+        while pending:
+            op = pending.pop().op
+            if isinstance(op, ir.BoxLoad):
+                found.add(op)
+            elif isinstance(op, ir.Elementwise | ir.Permute | ir.Reshape | ir.Concat | ir.Slice | ir.Broadcast):
+                pending += [operand for operand in op.operands if operand not in seen]
+                seen.update(op.operands)
+        return set(found)
+
+    def obstacle(self, load: ir.Op, within: ir.Op | None = None) -> str | None:
+        """Why `load` may not move up to the start of the kernel, or of the loop `within`."""
+        if load.effects & Effect.ORDER:
+            return "it is volatile"
+        # A load that another warp runs may also be late: it is only known to have finished after the last dot.
+        reach = [within] if within else [(*self.loops_around(op), op)[0] for op in (load, *self.dots)]
+        first, last = self.position[within] if within else 0, max(self.end[op] for op in reach)
+        for op in self.fences:
+            if first <= self.position[op] <= last:
+                return f"it may not pass the {op.mnemonic}{_at(op)}"
+        for op in self.writes:
+            unknown = self.aliasing.origin(op) is None or self.aliasing.origin(load) is None
+            if first <= self.position[op] <= last and self.aliasing.may_alias(op, load):
+                if not unknown or _roots(op) & _roots(load):  # as in Triton, different unknown pointers do not overlap
+                    return f"it may read what the {op.mnemonic.removeprefix('box_')}{_at(op)} writes"
+        return None
+
+    def address_obstacle(self, load: ir.BoxLoad, within: ir.For | None = None) -> str | None:
+        """Why `load`, with all that its address needs, cannot run ahead of the rest."""
+        for op in live_ops(ir.Block(ops=[within]) if within else self.kernel.body, [load]):
+            if isinstance(op, ir.Dot) or op.effects & Effect.WRITE:
+                return f"its address depends on the {op.mnemonic}{_at(op)}"
+            if op.effects and (reason := self.obstacle(op, within)):
+                return reason if op is load else f"its address depends on a load{_at(op)}, and {reason}"
+        return None
+
+    def stage(self, load: ir.BoxLoad, by_engine: bool) -> Staged | str:
+        """How `load` can go straight to shared memory, or why it cannot."""
+        axis, dtype = self.runs.contiguous_axis(load), load.result.dtype
+        if load.other is not None or dtype.is_bool:
+            return "copies fill with zero, and this load has another fill" if load.other else "it loads booleans"
+        if axis is None:
+            return "no axis is known to be contiguous"
+        lower = load.lower[axis]
+        run = min(
+            self.runs.aligned_group(load, axis), self.runs.live_group(load, axis, bounds=False), WIDEST // dtype.size
+        )
+        run = min(run, self.runs.divisor(lower)) if lower else run
+        layout = panels(load.shape, dtype.size, axis)
+        plan = self.planner.plan(load, layout.width) if by_engine else None
+        if isinstance(plan, EnginePlan):
+            return Staged(load, layout, run, plan)
+        if run * dtype.size < NARROWEST_COPY:
+            return f"its rows are not known to be aligned to {NARROWEST_COPY} bytes"
+        if plan:
+            self.kernel.remark(load, "load", f"no TMA: {plan}", declined=True)
+        return Staged(load, layout, run, None)
+
+
+def start_copy(build: Builder, staged: Staged, load: ir.BoxLoad, slot: Value, view: View, params: list[Value]) -> None:
+    """`load` is the staged load, or a clone of it."""
+    lower, upper = load.lower, load.upper
+    if staged.engine:
+        lower, upper = engine_bounds(build, load, staged.engine, params), (None,) * len(upper)
+    box = load.pointer, load.shape, load.strides, lower, upper, load.mask
+    build.emit(CopyIn(*box, slot, view, staged.run, staged.engine, span=load.span))
+
+
+def _is_fence(op: ir.Op, used: set[Value]) -> bool:
+    """An atomic whose result nobody reads cannot tell the program that other data is ready."""
+    if isinstance(op, ir.Atomic):
+        return op.result in used
+    return bool(op.effects & Effect.ORDER) and not isinstance(op, ir.Print | ir.GridDependency)
+
+
+def _at(op: ir.Op) -> str:
+    return f" on line {op.span.line}" if op.span else ""
+
+
+def _roots(op: ir.Op) -> set[Value | None]:
+    """Where the pointer of an access comes from, as far as that is plain to see."""
+    pointer = op.pointer if isinstance(op, ir.Access) else None
+    while pointer and isinstance(pointer.op, ir.AddPtr | ir.Hint | ir.Broadcast | ir.Reshape | ir.Bitcast | ir.Permute):
+        pointer = pointer.op.operands[0]
+    return {pointer}

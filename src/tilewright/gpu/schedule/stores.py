@@ -1,0 +1,63 @@
+"""Hands a dot's result to the copy engine, so that the warps can go on to the next program while it is written."""
+
+from __future__ import annotations
+
+from tilewright import ir
+from tilewright.analysis.runs import Runs
+from tilewright.gpu.assign import Layouts
+from tilewright.gpu.layout import Layout
+from tilewright.gpu.ops import Buffer, Convert, CopyOut
+from tilewright.gpu.shared_layout import BANK_ROW
+from tilewright.gpu.tensor_maps import EnginePlanner, engine_bounds
+
+PIECE_ROWS = 16
+
+
+def piece_of(layout: Layout, unit: int) -> Layout | None:
+    """The piece of a tile that one warp stages at a time, if each warp holds whole pieces."""
+    if len(layout.shape) != 2 or layout.copies or layout.shape[0] < PIECE_ROWS or layout.shape[1] * unit < 32:
+        return None
+    shape = PIECE_ROWS, min(layout.axes.extents[1], BANK_ROW // unit)
+    piece = layout.projected(shape)
+    if piece.copies & (1 << len(layout.lanes)) - 1 or any(piece.warps):
+        return None
+    return Layout(shape, piece.lanes, ())
+
+
+def pieces_of(layout: Layout, piece: Layout) -> list[int]:
+    """The register that holds the first element of each of a warp's pieces."""
+    within = layout.axes.index(piece.shape[0] - 1, piece.shape[1] - 1)
+    return [register for register in layout.registers if not register & within]
+
+
+def store_by_engine(kernel: ir.Kernel, runs: Runs, layouts: Layouts, warps: int) -> tuple[Buffer, int]:
+    """Gives the staging buffer, with one piece a warp in each slot, and the number of slots that would be of use."""
+    planner, staging, most = EnginePlanner(kernel, runs), Buffer(0), 0
+    if any(op.effects & ir.Effect.ORDER for op in kernel.walk()):
+        return staging, most
+    for block in [kernel.body, *(block for op in kernel.walk() for block in op.blocks)]:
+        build, ops, block.ops = ir.Builder(block), block.ops, []
+        for op in ops:
+            block.ops.append(op)
+            if not isinstance(op, ir.BoxStore) or op.value.dtype.is_bool:
+                continue
+            value = op.value.op.x if isinstance(op.value.op, Convert) else op.value
+            piece = piece_of(layouts[value], value.dtype.size)
+            if piece is None or runs.contiguous_axis(op) != 1:
+                continue
+            plan = planner.plan(op, piece.shape[1] * value.dtype.size, PIECE_ROWS)
+            if isinstance(plan, str) or any(op.lower):
+                reason = plan if isinstance(plan, str) else "it may start before the array does"
+                kernel.remark(op, "store", f"no TMA: {reason}", declined=True)
+                continue
+            block.ops.pop()
+            build.span, nothing = op.span, (None,) * len(op.shape)
+            starts = engine_bounds(build, op, plan, kernel.params)
+            copy = build.emit(CopyOut(op.pointer, op.shape, op.strides, starts, nothing, None, value, staging, plan))
+            layouts[copy] = layouts[value]
+            staging.slot_bytes = max(
+                staging.slot_bytes, warps * max(piece.axes.size * value.dtype.size, staging.alignment)
+            )
+            most = max(most, len(pieces_of(layouts[value], piece)))
+            kernel.remark(op, "store", "stored with TMA")
+    return staging, most

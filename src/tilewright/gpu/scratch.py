@@ -1,0 +1,97 @@
+"""The shared memory that single ops need for passing elements between threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright import ir
+from tilewright.analysis.runs import padded
+from tilewright.gpu.assign import Layouts
+from tilewright.gpu.indexing import to_source, without_axis
+from tilewright.gpu.layout import Layout, bits_in, log2
+from tilewright.gpu.ops import Buffer, Convert
+from tilewright.gpu.shared_layout import BANK_ROW, WIDEST, Exchange, plan_exchange
+from tilewright.ir import Value
+
+SHUFFLED_PARTS = 8  # from this many partial results on, lanes read one each and shuffle, rather than all reading all
+
+
+class Scratch(NamedTuple):
+    buffer: Buffer
+    has_barrier: bool = True  # do all threads meet between writing it and reading it?
+    exchange: Exchange | None = None
+
+
+def plan_scratch(kernel: ir.Kernel, layouts: Layouts, threads: int, room: int) -> dict[ir.Op, Scratch]:
+    """A conversion of more than `room` bytes is done in rounds."""
+    used = {
+        value for op in kernel.walk() for value in (*op.operands, *(y for block in op.blocks for y in block.yields))
+    }
+    found = {}
+    for op in kernel.walk():
+        if isinstance(op, Convert):
+            exchange = plan_exchange(layouts[op.x], layouts[op.result], op.x.element.size, room)
+            found[op] = Scratch(Buffer(exchange.shared.size, alignment=BANK_ROW), not exchange.within_warps, exchange)
+        elif size := _bytes_needed(op, layouts, threads, used):
+            found[op] = Scratch(Buffer(size, alignment=BANK_ROW if size > BANK_ROW else WIDEST))
+    return found
+
+
+def side_by_side(count: int, elements: Sequence[ir.Element]) -> list[int]:
+    """The offsets of arrays of `count` of each element, and then their end."""
+    offsets = [0]
+    for element in elements:
+        offsets.append(offsets[-1] + max(count * element.size, WIDEST))
+    return offsets
+
+
+def combined_elements(op: ir.Combining) -> list[ir.Element]:
+    """What is combined: the inputs, and a flag for "this is a real element" where padding cannot be made neutral."""
+    extent = op.inputs[0].shape[op.axis]
+    harmless = op.simple_fn in NEUTRAL or (isinstance(op, ir.Scan) and not op.reverse)
+    return [x.element for x in op.inputs] + ([] if extent == padded(extent) or harmless else [ir.i1])
+
+
+NEUTRAL = frozenset({"add", "mul", "and", "or", "xor", "min", "max", "min_nan", "max_nan"})
+
+
+def partial_layouts(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
+    """For a reduction across warps: the layouts of a [results, parts] tile as the warps write it, and as they read it."""
+    along = layout.axes.masks[axis]
+    parts = [basis for basis in layout.warps if basis & along]
+    if not parts:
+        return None
+    drop, count = without_axis(layout.shape, axis), 1 << len(parts)
+    shape = (layout.axes.size // layout.axes.extents[axis], count)
+    written = layout.mapped(shape, lambda basis: 1 << parts.index(basis) if basis in parts else drop(basis) * count)
+    movable = bits_in(count - 1) if count * len(written.registers) >= SHUFFLED_PARTS else []
+    lanes = tuple(basis or (movable.pop() if movable else 0) for basis in written.lanes)
+    return written, Layout(shape, lanes, tuple(basis & -count for basis in written.warps))
+
+
+def is_told_to_all(op: ir.Op) -> bool:
+    """Does one thread do this for all that hold the element, so that they cannot disagree about its value?"""
+    return isinstance(op, ir.Atomic | ir.AtomicCas) or (isinstance(op, ir.Load | ir.BoxLoad) and op.volatile)
+
+
+def _bytes_needed(op: ir.Op, layouts: Layouts, threads: int, used: set[Value]) -> int:
+    if is_told_to_all(op):
+        has_copies = not op.result.shape or layouts[op].copies
+        size = layouts[op].axes.size if op.result.shape else 1
+        return size * op.result.element.size if has_copies and op.result in used else 0
+    if isinstance(op, ir.Reduce):
+        partial = partial_layouts(layouts[op], op.axis)
+        return side_by_side(partial[0].axes.size, combined_elements(op))[-1] if partial else 0
+    if isinstance(op, ir.Scan):
+        layout = layouts[op]
+        along = layout.axes.masks[op.axis]
+        lowest = min((basis for basis in layout.warps if basis & along), default=0)
+        totals = 1 << (layout.register_mask & ~(along & lowest - 1)).bit_count()
+        return side_by_side(totals << log2(threads), combined_elements(op))[-1] if lowest else 0
+    if isinstance(op, ir.Histogram):
+        return 4 * padded(op.bins)
+    if isinstance(op, ir.Gather) or (isinstance(op, ir.Reshape | ir.Slice | ir.Concat) and to_source(op) is None):
+        sources = op.operands if isinstance(op, ir.Concat) else op.operands[:1]
+        return sum(max(layouts[x].axes.size * x.element.size, WIDEST) for x in sources)
+    return 0

@@ -1,0 +1,54 @@
+"""What the shared passes may ask about a GPU. They ask what it can do, never what it is called."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tilewright.ir import DType
+
+Steps = tuple[tuple[int, int], ...]  # the (row, column) step that each bit of a number selects
+
+
+@dataclasses.dataclass(frozen=True)
+class Fragment:
+    """How a matrix instruction spreads one operand over a warp. Elements are in the instruction's order."""
+
+    elements: Steps
+    lanes: Steps
+
+
+@dataclasses.dataclass(frozen=True)
+class MmaAtom:
+    """One matrix instruction, from the point of view of one warp."""
+
+    name: str
+    dtypes: tuple[DType, DType]
+    m: int
+    n: int
+    k: int
+    a: Fragment
+    b: Fragment
+    acc: Fragment
+    warps: int = 1  # how many work together, on consecutive rows; more than one read shared memory, asynchronously
+    either_major: bool = True  # may an operand in shared memory be contiguous along M or N, and not only along K?
+    tf32: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def is_async(self) -> bool:
+        return self.warps > 1
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuTarget:
+    name: str
+    lanes: int
+    shared_bytes: int  # the most that one block may have
+    atoms: tuple[MmaAtom, ...] = ()  # best first
+    max_threads: int = 1024
+    registers: int = 65536  # 32-bit registers in a multiprocessor
+    thread_registers: int = 255
+    async_copy: bool = False  # threads can copy from global to shared memory without waiting
+    roles: bool = False  # it has a copy engine for boxes, barriers in memory, and registers that warps can trade

@@ -1,0 +1,151 @@
+"""Moves any box with the copy engine (NVIDIA's TMA), through a tensor map that knows only the box's row stride.
+
+A tensor map describes a whole array, and the engine masks what falls outside it. A kernel has no array: it has a pointer
+and bounds that differ by program and by trip. So we describe all of memory, with four axes:
+
+    columns    stride 1 element     extent C
+    rows       stride of the box    extent R
+    low        stride 16 bytes      together these two reach any address,
+    high       stride 4 GiB         so the pointer becomes a coordinate
+
+To leave only the first r rows live, start the box at row R - r: the rest fall off the edge. `low` and `high` are chosen
+to put the box's first element back where it belongs. R is usually the tile's own extent. If an axis has a lower bound
+too, or columns end at less than a multiple of 16 bytes, the map needs the real extent (a *window*), which the launcher
+must then be able to work out from the arguments.
+"""
+
+from __future__ import annotations
+
+from tilewright import ir
+from tilewright.analysis import polynomial
+from tilewright.analysis.polynomial import Polynomial, Polynomials
+from tilewright.analysis.ranges import constant
+from tilewright.analysis.runs import Runs, padded, power_dividing
+from tilewright.gpu.ops import EnginePlan
+from tilewright.ir import Builder, Value
+from tilewright.passes.boxes.accesses import unclamped
+from tilewright.targets.binary import HostNumber, TensorMap
+
+# From the CUDA driver API's cuTensorMapEncodeTiled
+ALIGNMENT = 16
+MAX_BOX_EXTENT = 256
+
+MAP_ORIGIN = 1 << 12  # the map's own address: any that is aligned and below all real memory
+LOW_BITS = 32
+
+
+def _number(value: int) -> HostNumber:
+    return HostNumber(((value, ()),))
+
+
+class EnginePlanner:
+    def __init__(self, kernel: ir.Kernel, runs: Runs) -> None:
+        self.runs, self.polynomials = runs, Polynomials()
+        self.positions = {param: at for at, param in enumerate(kernel.params)}
+
+    def plan(self, box: ir.BoxAccess, width: int, most_rows: int = MAX_BOX_EXTENT) -> EnginePlan | str:
+        """A plan that moves pieces of `width` bytes (0: no swizzle) by up to `most_rows` rows, or why there is none."""
+        unit, inner = box.pointer.pointee.size, self.runs.contiguous_axis(box)
+        if box.pointer.shape or box.mask is not None:
+            return "the addresses are gathered" if box.pointer.shape else "the mask is not a range of rows and columns"
+        if inner is None or self.runs.aligned_group(box, inner) * unit < ALIGNMENT:
+            return "the rows are not known to be contiguous and aligned to 16 bytes"
+        outer = [axis for axis, extent in enumerate(box.shape) if extent > 1 and axis != inner]
+        if len(outer) > 1:
+            return "the tile has more than two axes"
+        row_axis = outer[0] if outer else None
+        stride = self._row_stride(box, row_axis)
+        if stride is None:
+            return "the row stride is not a non-negative product of the kernel's arguments"
+        extents = [self._extent(box, inner, ALIGNMENT // unit), self._extent(box, row_axis, 1)]
+        if extents[0] is None or extents[1] is None:
+            return "a bound is neither a multiple of 16 bytes nor a limit that follows from the kernel's arguments"
+        columns = width // unit if width else min(padded(box.shape[inner]), MAX_BOX_EXTENT)
+        rows = 1 if row_axis is None else min(padded(box.shape[row_axis]), most_rows)
+        tensor_map = TensorMap(
+            unit,
+            _number(MAP_ORIGIN),
+            (extents[0][0], extents[1][0], _number(1 << LOW_BITS - 4), _number(1 << 57 - LOW_BITS)),
+            (stride, _number(ALIGNMENT), _number(1 << LOW_BITS)),
+            (columns, rows, 1, 1),
+            width if width > ALIGNMENT else 0,
+        )
+        return EnginePlan(tensor_map, (inner, row_axis), (extents[0][1], extents[1][1]))
+
+    def _on_host(self, terms: Polynomial, scale: int = 1) -> HostNumber | None:
+        if not all(factor in self.positions for factors in terms for factor in factors):
+            return None
+        spelled = [(c * scale, tuple(sorted(self.positions[f] for f in factors))) for factors, c in terms.items()]
+        return HostNumber(tuple(sorted(spelled)))
+
+    def _row_stride(self, box: ir.BoxAccess, axis: int | None) -> HostNumber | None:
+        if axis is None:
+            return _number(ALIGNMENT)
+        stride = box.strides[axis]
+        terms = self.polynomials.of(stride) if stride else {}
+        if not terms or any(c < 0 or any(self.runs.ranges.of(f)[0] < 0 for f in fs) for fs, c in terms.items()):
+            return None
+        return self._on_host(terms, box.pointer.pointee.size)
+
+    def _extent(self, box: ir.BoxAccess, axis: int | None, granule: int) -> tuple[HostNumber, bool] | None:
+        if axis is None:
+            return _number(1), False
+        extent, lower, upper = box.shape[axis], box.lower[axis], box.upper[axis]
+        if lower is None and (upper is None or min(self.runs.divisor(upper), power_dividing(extent)) >= granule):
+            return _number(extent), False
+        if upper is None or extent != padded(extent):
+            return None
+        end = self.polynomials.of(unclamped(upper, extent))
+        if lower is not None:
+            size = polynomial.add(end, self.polynomials.of(unclamped(lower, extent)), -1)
+            start = polynomial.add(size, end, -1)
+        else:  # `end` is size - start, and the start must not be negative, or the map would mask what comes before zero
+            size = {factors: c for factors, c in end.items() if all(factor in self.positions for factor in factors)}
+            start = polynomial.add(size, end, -1)
+            if any(c < 0 or any(self.runs.ranges.of(f)[0] < 0 for f in fs) for fs, c in start.items()):
+                return None
+        for factors, coefficient in start.items():
+            for factor in factors:
+                coefficient *= self.runs.divisor(factor)
+            if coefficient % granule:
+                return None
+        if any(
+            self.runs.ranges.of(f)[1] > ir.i32.highest for factors in size for f in factors if f.element is not ir.i64
+        ):
+            return None
+        on_host = self._on_host(size)
+        return on_host and (on_host, True)
+
+
+def engine_bounds(build: Builder, box: ir.BoxAccess, plan: EnginePlan, params: list[Value]) -> tuple[Value | None, ...]:
+    """For the two axes of the plan, the map coordinate of the tile's first element. They go in place of `lower`."""
+    starts: list[Value | None] = [None] * len(box.shape)
+    alive = build.const(1, ir.i1)
+    for axis in range(len(box.shape)):
+        lower, upper, extent = box.lower[axis], box.upper[axis], box.shape[axis]
+        if axis not in plan.axes:  # of extent one
+            for fn, bound in (("le", lower), ("gt", upper)):
+                alive = build.binary("and", alive, build.compare(fn, bound, 0)) if bound else alive
+        elif upper is not None and not plan.windows[plan.axes.index(axis)]:
+            starts[axis] = build.binary("sub", build.const(extent, ir.i32), upper)
+        elif upper is not None:
+            size = _evaluate(build, plan.map.extents[plan.axes.index(axis)], params)
+            start = build.binary("sub", size, build.cast(unclamped(upper, extent), ir.i64))
+            start = build.binary("min", build.binary("max", start, -extent), ir.i32.highest + 1 - extent)
+            starts[axis] = build.cast(start, ir.i32)
+            alive = build.binary("and", alive, build.compare("gt", size, 0))
+    if constant(alive) != 1:  # an empty box starts past the end of the map
+        axis, extent = plan.axes[0], padded(box.shape[plan.axes[0]])
+        past = ir.i32.highest + 1 - 2 * extent if plan.windows[0] else extent
+        starts[axis] = build.select(alive, starts[axis] or build.const(0, ir.i32), past)
+    return tuple(starts)
+
+
+def _evaluate(build: Builder, number: HostNumber, params: list[Value]) -> Value:
+    total = build.const(0, ir.i64)
+    for coefficient, factors in number.terms:
+        term = build.const(coefficient, ir.i64)
+        for position in factors:
+            term = build.binary("mul", term, build.cast(params[position], ir.i64))
+        total = build.binary("add", total, term)
+    return total

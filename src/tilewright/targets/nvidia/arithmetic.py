@@ -1,0 +1,68 @@
+"""Where NVIDIA's instructions do better than plain LLVM IR, or LLVM cannot select it."""
+
+from __future__ import annotations
+
+import math
+
+from tilewright import ir
+from tilewright.gpu.emit.instructions import GpuArithmetic
+from tilewright.ir import DType, bf16, f16, f32, f64
+from tilewright.llvm.emitter import Emitter, Reg, lanes_of, with_scalar
+from tilewright.targets.nvidia.facts import PTX_TYPES
+from tilewright.targets.nvidia.ptx import asm
+
+
+class NvidiaArithmetic(GpuArithmetic):
+    pairs = True
+
+    def __init__(self, out: Emitter, fuse: bool, capability: int) -> None:
+        super().__init__(out, fuse)
+        self.has_fp8 = capability >= 89
+        self.native_floats = frozenset({f16, f32, f64, *[bf16] * (capability >= 80)})
+
+    def unary(self, fn: str, dtype: DType, x: Reg) -> Reg:
+        if dtype is f32 and fn in ("sqrt", "rsqrt"):
+            return self.out.intrinsic("float", f"nvvm.{fn}.approx.ftz.f", x)
+        return super().unary(fn, dtype, x)
+
+    def exponential(self, fn: str, x: Reg) -> Reg:
+        power = self.out.arith("fmul", x, math.log2(math.e)) if fn == "exp" else x
+        return self.out.intrinsic("float", "nvvm.ex2.approx.ftz.f32", power)
+
+    def binary(self, fn: str, dtype: DType, a: Reg, b: Reg) -> Reg:
+        if dtype is f32 and fn == "div":
+            return self.out.intrinsic("float", "nvvm.div.full", a, b)
+        return super().binary(fn, dtype, a, b)
+
+    def to_integer(self, x: Reg, to: DType) -> Reg:
+        if x.type == "float" and to.bits == 32:  # the instruction saturates by itself
+            return self.out.intrinsic("i32", f"nvvm.f2{'' if to.is_signed else 'u'}i.rz", x)
+        return super().to_integer(x, to)
+
+    def cast(self, x: Reg, source: DType, to: DType, rounding: str = "rtne") -> Reg:
+        if to is f16 and source.is_int and source.bits in (8, 16, 32) and rounding == "rtne":
+            return self.out.convert("sitofp" if source.is_signed else "uitofp", x, "half")
+        if to is f16 and source.is_float and source.bits == 8 and self.has_fp8:
+            return self._fp8_to_f16(x, source)
+        return super().cast(x, source, to, rounding)
+
+    def to_f32(self, x: Reg, dtype: DType) -> Reg:
+        if dtype.bits == 8 and self.has_fp8:
+            return super().to_f32(self._fp8_to_f16(x, dtype), f16)
+        return super().to_f32(x, dtype)
+
+    def _fp8_to_f16(self, x: Reg, dtype: DType) -> Reg:
+        out, is_pair = self.out, bool(lanes_of(x.type))
+        codes = out.bitcast(x, "i16") if is_pair else out.resize(x, 16)
+        (word,) = asm(out, f"cvt.rn.f16x2.{PTX_TYPES[dtype]}x2 $0, $1;", codes, results=["i32"], pure=True)
+        return out.bitcast(word if is_pair else out.resize(word, 16), with_scalar(x.type, "half"))
+
+    def from_f32(self, x: Reg, dtype: ir.DType, rounding: str = "rtne") -> Reg:
+        if dtype.bits > 8 or not self.has_fp8 or rounding != "rtne":
+            return super().from_f32(x, dtype, rounding)
+        out, is_pair = self.out, bool(lanes_of(x.type))
+        low, high = (out.element(x, 0), out.element(x, 1)) if is_pair else (x, x)
+        (codes,) = asm(
+            out, f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32 $0, $1, $2;", high, low, results=["i16"], pure=True
+        )
+        return out.bitcast(codes, "<2 x i8>") if is_pair else out.resize(codes, 8)

@@ -1,0 +1,69 @@
+"""Finds and runs ptxas. Without one, the driver assembles the PTX when the kernel is loaded."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.errors import PTXASError, Span
+
+TIME_LIMIT = 600  # seconds
+_IN_WHEELS = ("nvidia/cu13/bin", "nvidia/cuda_nvcc/bin")
+
+
+class Assembled(NamedTuple):
+    cubin: bytes = b""
+    registers: int | None = None
+    spill_bytes: int | None = None
+    log: str = ""
+
+
+def find_ptxas() -> str | None:
+    """TILEWRIGHT_PTXAS_PATH names one, or with "none" leaves the work to the driver."""
+    chosen = os.environ.get("TILEWRIGHT_PTXAS_PATH") or os.environ.get("TRITON_PTXAS_PATH")
+    return None if chosen == "none" else chosen or _installed_ptxas()
+
+
+@functools.cache
+def _installed_ptxas() -> str | None:
+    folders = [str(Path(entry, folder)) for entry in sys.path if entry for folder in _IN_WHEELS]
+    toolkit = str(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"))
+    return shutil.which("ptxas", path=os.pathsep.join([*folders, os.environ.get("PATH", ""), toolkit]))
+
+
+def fingerprint() -> str:
+    path = find_ptxas()
+    try:
+        status = os.stat(path) if path else None
+    except OSError:
+        status = None
+    return f"{path} {status.st_size} {status.st_mtime_ns}" if status else "driver"
+
+
+def assemble(ptx: str, architecture: str, span: Span | None = None) -> Assembled:
+    """Empty if there is no ptxas, or if it is too old or too new for this code: the driver may yet take it."""
+    ptxas = find_ptxas()
+    if ptxas is None:
+        return Assembled()
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx, encoding="utf-8")
+        command = [ptxas, "-v", "-lineinfo", f"-arch={architecture}", str(source), "-o", str(cubin)]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=TIME_LIMIT)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise PTXASError(f"could not run {ptxas}: {error}", span) from None
+        log = (done.stdout + done.stderr).replace(str(source), source.name)
+        if done.returncode and re.search(r"not defined for option 'gpu-name'|Unsupported \.version", log):
+            return Assembled(log=log)
+        if done.returncode:
+            raise PTXASError(f"ptxas refused the kernel:\n{log[:2000]}", span)
+        registers, spills = re.search(r"Used (\d+) registers", log), re.search(r"(\d+) bytes spill stores", log)
+        return Assembled(cubin.read_bytes(), registers and int(registers[1]), spills and int(spills[1]), log)

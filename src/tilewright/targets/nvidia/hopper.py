@@ -1,0 +1,230 @@
+"""Roles, channels and the copy engine (TMA), which NVIDIA's GPUs have from Hopper on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright import ir
+from tilewright.gpu.emit import memory
+from tilewright.gpu.emit.shared import Place, write_shared
+from tilewright.gpu.emit.threads import Threads, lowers
+from tilewright.gpu.ops import Acquire, Channel, Commit, CopyIn, CopyOut, Mma, Release, SharedLoad, Sync, Wait, views_of
+from tilewright.gpu.pipeline import Plan, Role
+from tilewright.gpu.schedule.stores import piece_of, pieces_of
+from tilewright.gpu.shared_layout import BANK_ROW, panels
+from tilewright.gpu.target import GpuTarget
+from tilewright.gpu.tensor_maps import LOW_BITS, MAP_ORIGIN
+from tilewright.llvm.emitter import Emitter, Reg
+from tilewright.targets.binary import TensorMap
+from tilewright.targets.nvidia.instructions import Nvidia
+from tilewright.targets.nvidia.ptx import asm, operands
+
+TENSOR_MAP_TYPE = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'  # without the last, it is copied to the stack
+
+
+class Hopper(Nvidia):
+    lowerings = dict(Nvidia.lowerings)  # noqa: RUF012
+
+    def __init__(self, out: Emitter, target: GpuTarget, fuse: bool, plan: Plan) -> None:
+        super().__init__(out, target, fuse)
+        self.plan = plan
+        ops = [op for role in (plan.producer, plan.consumer) if role for op in role.kernel.walk()]
+        maps = dict.fromkeys(op.engine.map for op in ops if isinstance(op, CopyIn | CopyOut) and op.engine)
+        self.maps: dict[TensorMap, Reg] = {each: Reg(out, "ptr", f"%map{at}") for at, each in enumerate(maps)}
+        self.has_engine_stores = any(isinstance(op, CopyOut) for op in ops)
+        plain = [op for op in ops if isinstance(op, SharedLoad) or (isinstance(op, Mma) and not op.is_async)]
+        self.read_by_threads = {view.buffer for op in plain for view in views_of(op)}
+        self.cursors: dict[Channel, Reg] = {}  # of the role being emitted: its slot, and in bit 31 its phase
+        # Passing the warp's number through a shuffle tells ptxas that it may live in a uniform register.
+        self.warp = out.effect(
+            "i32", f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, {self.thread_id() >> 5}, i32 0, i32 31)"
+        )
+
+    def elect(self) -> Reg:
+        return asm(self.out, "elect.sync _|$0, 0xffffffff;", results=["i1"])[0]
+
+    def run_roles(self, run: Callable[[Role, Reg, int], None]) -> None:
+        """`run(role, thread, barrier_number)` emits one role's programs."""
+        out, plan, thread = self.out, self.plan, self.thread_id()
+        producer, consumer, residency = plan.producer, plan.consumer, plan.residency
+        assert producer is not None and residency is not None
+        with out.when(out.icmp("eq", thread, 0)):
+            for tensor_map in self.maps.values():
+                asm(out, "prefetch.tensormap [$0];", tensor_map)
+            for channel in plan.channels:
+                fillers = channel.by_engine + channel.by_threads * producer.warps * 32
+                for slot in range(2 * channel.depth):
+                    count = fillers if slot < channel.depth else consumer.warps
+                    asm(
+                        out,
+                        f"mbarrier.init.shared::cta.b64 [$0+{channel.barriers + 8 * slot}], {count};",
+                        self.shared_start(),
+                    )
+            asm(out, "fence.mbarrier_init.release.cluster;")
+        self.barrier(0, 0)
+
+        def begin(direction: str, registers: int) -> None:
+            if residency.trades:
+                asm(out, f"setmaxnreg.{direction}.sync.aligned.u32 {registers};")
+            self.cursors = {channel: out.alloca("i32", 4) for channel in plan.channels}
+            for cursor in self.cursors.values():
+                out.store(out.i32(0), cursor, 4)
+
+        def produce() -> list[Reg]:
+            begin("dec", residency.producer_registers)
+            if producer.is_scalar:
+                with out.when(out.icmp("eq", self.warp, consumer.warps)), out.when(self.elect()):
+                    run(producer, out.i32(0), 2)
+            else:
+                run(producer, thread - consumer.warps * 32, 2)
+                asm(out, "cp.async.wait_all;")
+            return []
+
+        def consume() -> list[Reg]:
+            begin("inc", residency.consumer_registers)
+            run(consumer, thread, 1)
+            if self.has_engine_stores:
+                asm(out, "cp.async.bulk.wait_group.read 0;")
+            return []
+
+        out.branch(out.icmp("uge", self.warp, consumer.warps), produce, consume)
+
+    def full_barrier(self, channel: Channel, slot: Reg) -> Reg:
+        """The barrier that says that the slot is empty follows those of the whole ring."""
+        return self.shared_start() + channel.barriers + slot * 8
+
+    def take_slot(self, channel: Channel, when_full: bool) -> Reg:
+        """Waits for the role's next slot to be full or empty, and moves on."""
+        out, cursor = self.out, self.out.load("i32", self.cursors[channel], 4)
+        slot, phase = cursor & 0xFFFF if channel.depth > 1 else out.i32(0), cursor >> 31
+        barrier = self.full_barrier(channel, slot) + (0 if when_full else 8 * channel.depth)
+        text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
+        asm(out, text, barrier, phase if when_full else phase ^ 1)
+        wraps = out.icmp("eq", slot, channel.depth - 1)
+        out.store(cursor + out.select(wraps, out.i32((1 << 31) - channel.depth + 1), 1), self.cursors[channel], 4)
+        return slot
+
+
+def hopper_of(t: Threads) -> Hopper:
+    assert isinstance(t.gpu, Hopper)
+    return t.gpu
+
+
+def _is_leader(t: Threads) -> Reg:
+    return t.out.icmp("eq", t.thread, 0)
+
+
+@lowers(Acquire, table=Hopper.lowerings)
+def _acquire(t: Threads, op: Acquire) -> None:
+    gpu = hopper_of(t)
+    slot = gpu.take_slot(op.channel, when_full=False)
+    if op.engine_bytes:
+        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {op.engine_bytes};"
+        asm(t.out, text, gpu.full_barrier(op.channel, slot), when=_is_leader(t))
+    t.tiles[op.result] = {0: slot}
+
+
+@lowers(Commit, table=Hopper.lowerings)
+def _commit(t: Threads, op: Commit) -> None:
+    if op.channel.by_threads:
+        barrier = hopper_of(t).full_barrier(op.channel, t.scalar(op.slot))
+        asm(t.out, "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+
+@lowers(Wait, table=Hopper.lowerings)
+def _wait(t: Threads, op: Wait) -> None:
+    t.tiles[op.result] = {0: hopper_of(t).take_slot(op.channel, when_full=True)}
+    if op.channel.by_threads:
+        t.gpu.publish_operand()
+
+
+@lowers(Release, table=Hopper.lowerings)
+def _release(t: Threads, op: Release) -> None:
+    gpu, first_lane = hopper_of(t), t.out.icmp("eq", t.thread & 31, 0)
+    if op.channel in gpu.read_by_threads:
+        gpu.warp_barrier()
+    text = f"mbarrier.arrive.shared::cta.b64 _, [$0+{8 * op.channel.depth}];"
+    condition = first_lane & t.scalar(op.condition) if op.condition else first_lane
+    asm(t.out, text, gpu.full_barrier(op.channel, t.scalar(op.slot)), when=condition)
+
+
+def _coordinates(t: Threads, op: CopyIn | CopyOut) -> list[Reg]:
+    """Where the tile's first element is in the map: column, row, and the two parts of the address."""
+    assert op.engine is not None
+    out, unit, address, starts = t.out, op.pointer.pointee.size, t.scalar(op.pointer) - MAP_ORIGIN, []
+    for axis in op.engine.axes:
+        start = None if axis is None else op.lower[axis]
+        starts.append(t.scalar(start) if start else out.i32(0))
+        if axis is not None and (stride := op.strides[axis]):
+            address -= out.resize(starts[-1], 64, signed=True) * (t.scalar(stride) * unit)
+    return [*starts, out.resize(address, 32) >> 4, out.resize(address >> LOW_BITS, 32)]
+
+
+def _moved(at: Sequence[Reg], column: Reg | int, row: Reg | int) -> list[Reg]:
+    return [at[0] + column, at[1] + row, *at[2:]]
+
+
+@lowers(CopyIn, table=Hopper.lowerings)
+def _copy_in(t: Threads, op: CopyIn) -> None:
+    if op.engine is None:
+        memory.copy_by_threads(t, op)
+        return
+    gpu, axes, (inner, outer), channel = hopper_of(t), t.layout(op).axes, op.engine.axes, op.view.buffer
+    assert isinstance(channel, Channel)
+    start, barrier = t.address(channel, op.slot), gpu.full_barrier(channel, t.scalar(op.slot))
+    opcode = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+    def issue() -> list[Reg]:
+        assert op.engine is not None
+        at, (columns, rows, *_) = _coordinates(t, op), op.engine.map.box
+        for column in range(0, axes.extents[inner], columns):
+            for row in range(0, 1 if outer is None else axes.extents[outer], rows):
+                index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
+                offset = op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
+                text = f"{opcode} [$0+{offset}], [$1, {operands(3, 4)}], [$2];"
+                asm(t.out, text, start, gpu.maps[op.engine.map], barrier, *_moved(at, column, row))
+        return []
+
+    t.out.branch(_is_leader(t), issue, list)
+
+
+@lowers(CopyOut, table=Hopper.lowerings)
+def _copy_out(t: Threads, op: CopyOut) -> None:
+    gpu, out, layout, tile, unit = hopper_of(t), t.out, t.layout(op), t.tiles[op.value], op.value.dtype.size
+    piece = piece_of(layout, unit)
+    assert piece is not None
+    heads, slots, shared = pieces_of(layout, piece), op.staging.depth, panels(piece.shape, unit, 1)
+    own = t.address(op.staging) + gpu.warp * (op.staging.slot_bytes // t.role.warps)
+    row, column = (
+        t.linear([layout.axes.coordinate(basis, axis) for basis in layout.warps], gpu.warp) for axis in (0, 1)
+    )
+    at = _moved(_coordinates(t, op), column, row)
+    # With a slot for every piece they all go at once. Otherwise each waits for the one that had its slot.
+    batches = [heads] if slots >= len(heads) else [[head] for head in heads]
+    for number, batch in enumerate(batches):
+        if number == 0 or number >= slots:
+            asm(out, f"cp.async.bulk.wait_group.read {slots - 1 if number else 0};")
+            gpu.warp_barrier()
+        starts = [own + heads.index(head) % slots * op.staging.slot_bytes for head in batch]
+        for head, start in zip(batch, starts, strict=True):
+            names = {r: head | layout.axes.index(*piece.axes.coordinates(r)) for r in piece.registers}
+            write_shared(t, Place(start, shared), piece, {r: tile.get(name, tile[head]) for r, name in names.items()})
+        gpu.publish_operand()
+        gpu.warp_barrier()
+        with out.when(gpu.elect()):
+            for head, start in zip(batch, starts, strict=True):
+                text = f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {operands(2, 4)}], [$1];"
+                asm(out, text, gpu.maps[op.engine.map], start, *_moved(at, *layout.axes.coordinates(head)[::-1]))
+            asm(out, "cp.async.bulk.commit_group;")
+
+
+@lowers(Sync, table=Hopper.lowerings)
+def _sync(t: Threads, op: Sync) -> None:
+    if op.drain:
+        asm(t.out, "cp.async.bulk.wait_group 0; fence.proxy.async;")
+    t.barrier()
+
+
+@lowers(ir.GridDependency, table=Hopper.lowerings)
+def _grid_dependency(t: Threads, op: ir.GridDependency) -> None:
+    asm(t.out, f"griddepcontrol.{'wait' if op.action == 'wait' else 'launch_dependents'};")
