@@ -1,6 +1,6 @@
 """Fits the polynomials of `tilewright.language.numerics`, and writes them to its `coefficients.py`.
 
-    python scripts/fit_coefficients.py        (needs mpmath; about two minutes)
+    python scripts/fit_coefficients.py        (needs mpmath; about half a minute)
 
 Each polynomial has the lowest degree whose weighted minimax error, found by Remez's exchange on a fine grid, is under
 the fit's tolerance. The weight turns an error in the polynomial into the relative error of the function that uses it.
@@ -149,12 +149,7 @@ PROBLEMS = {
     "ATAN": odd_tail("(atan(x) - x) / x^3, in x^2", mp.atan, 1),
     "ERF": Problem("erf(x) / x - 1, in x^2", lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, [0, 1], lambda z: 1.2, 0.5),
     "ERF_TAIL": Problem(
-        "log2(erfc(x))",
-        lambda x: mp.log(mp.erfc(x), 2),
-        [1, 4],
-        lambda x: mp.erfc(x) + 1e-5,
-        centred=True,
-        widths=[32],
+        "log2(erfc(1 + t))", lambda t: mp.log(mp.erfc(1 + t), 2), [0, 3], lambda t: mp.erfc(1 + t) + 1e-5, widths=[32]
     ),
     "ERFCX": Problem(
         "(1 + 2 x) erfcx(x) - 1, in (x - 3) / (x + 3)", lambda q: erfcx_mapped(q) - 1, [-1, 1], lambda q: 1, 0.5

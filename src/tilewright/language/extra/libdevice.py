@@ -9,10 +9,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.language import math as _math
 from tilewright.language.builtin import Builtin
 from tilewright.language.context import Context
 from tilewright.language.dtypes import dtype, float32, float64, int32, int64, uint32, uint64
+from tilewright.language.math import abs as _abs
 from tilewright.language.numerics import (
     bessel,
     error_function,
@@ -42,7 +42,7 @@ def _roundings(stem: str, routine: Callable[..., tensor], about: str, *kinds: Ki
     ]
 
 
-def _reinterpreting(name: str, source: Kind, to: Kind) -> Builtin:
+def _reinterpreting(name: str, source: dtype, to: dtype) -> Builtin:
     return _define(name, functools.partial(integers.reinterpret, to=to), f"The same bits as {to}.", source)
 
 
@@ -131,7 +131,7 @@ rcp64h = _define("rcp64h", lambda x: 1 / x, "One over x.", float64)
 
 # ---- Exact functions of floats
 
-abs = signatures.declare(__name__, "abs", "The magnitude of any number.", ("arg0",), _math.abs.body)
+abs = signatures.declare(__name__, "abs", "The magnitude of any number.", ("arg0",), _abs.body)
 fma = _define("fma", toolkit.fma, "x * y + z with one rounding.", FLOAT, FLOAT, FLOAT)
 floor = _define("floor", toolkit.floor, "Rounds down.")
 ceil = _define("ceil", toolkit.ceil, "Rounds up.")

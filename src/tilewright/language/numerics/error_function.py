@@ -9,7 +9,6 @@ from tilewright.language.numerics.floats import flip_sign, scale
 from tilewright.language.numerics.toolkit import (
     INF,
     absolute,
-    clip,
     div_rn,
     exp2_f32,
     fma,
@@ -17,6 +16,7 @@ from tilewright.language.numerics.toolkit import (
     mul_rn,
     polynomial,
     smaller,
+    smaller_or_nan,
     sqrt_rn,
 )
 from tilewright.language.tensor import tensor
@@ -48,7 +48,7 @@ def erfc(x: tensor) -> tensor:
 
 def erf(x: tensor) -> tensor:
     size = absolute(x)
-    tail = exp2_f32(polynomial(clip(size, 0.0, 4.0), fit.ERF_TAIL)) if is_single(x) else erfc(size)
+    tail = exp2_f32(polynomial(smaller_or_nan(size, 4.0) - 1, fit.ERF_TAIL)) if is_single(x) else erfc(size)
     return flip_sign(where(size < 1, fma(size, polynomial(x * x, fit.ERF), size), 1 - tail), x)
 
 

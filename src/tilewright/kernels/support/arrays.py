@@ -1,0 +1,159 @@
+"""The few things that the library does to arrays on the host, alike for NumPy and PyTorch, and its input checks.
+
+`torch.compile` traces through the checks and the views, so those use only what it can follow.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import tilewright.language as tl
+from tilewright.errors import LaunchError
+
+Array = Any  # a NumPy array or a PyTorch tensor
+Shape = Sequence[int]
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+INDICES = ("int32", "int64")
+HUGE = sys.float_info.max
+
+
+class InputError(LaunchError, ValueError, TypeError):
+    """An argument of a library function has the wrong shape, type, device or value. Nothing has run."""
+
+
+def is_torch(x: object) -> bool:
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
+def type_name(x: Array) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def wide_name(x: Array) -> str:
+    """The type in which sums of `x` are kept."""
+    return "float64" if x.itemsize == 8 else "float32"
+
+
+def wide_type(x: Array) -> tl.dtype:
+    return tl.float64 if x.itemsize == 8 else tl.float32
+
+
+def on_host(x: Array) -> bool:
+    return not is_torch(x) or x.device.type == "cpu"
+
+
+class Checker:
+    """Raises errors that name the function and the argument."""
+
+    def __init__(self, function: str) -> None:
+        self.function = function
+        self.first: tuple[str, str] | None = None
+
+    def error(self, problem: str, hint: str = "") -> InputError:
+        return InputError(f"{self.function}: {problem}", hint=hint)
+
+    def array(self, name: str, x: Array, types: Sequence[str] = FLOATS, axes: str | None = None) -> None:
+        """`axes` names the axes, such as "rows, cols"; after a leading "...", any number more are allowed."""
+        if not is_torch(x) and not isinstance(x, np.ndarray):
+            raise self.error(f"{name} must be a NumPy array or a PyTorch tensor, not {type(x).__name__}")
+        if is_torch(x) and (x.layout != sys.modules["torch"].strided or x.is_nested):
+            raise self.error(f"{name} is sparse or nested", "pass a dense tensor")
+        if type_name(x) not in types:
+            raise self.error(f"{name} is {type_name(x)}, but must be {' or '.join(types)}")
+        if axes is not None:
+            count = len(axes.split(", "))
+            if x.ndim < count - 1 if axes.startswith("...") else x.ndim != count:
+                raise self.error(f"{name} must be [{axes}], but has the shape {list(x.shape)}")
+        home = f"a tensor on {x.device}" if is_torch(x) else "a NumPy array"
+        self.first = self.first or (name, home)
+        if home != self.first[1]:
+            raise self.error(f"{self.first[0]} is {self.first[1]}, but {name} is {home}")
+
+    def shaped(self, name: str, x: Array, shape: Shape, types: Sequence[str] = FLOATS) -> None:
+        self.array(name, x, types)
+        if list(x.shape) != list(shape):
+            raise self.error(f"{name} must have the shape {list(shape)}, not {list(x.shape)}")
+
+    def same(self, what: str, **values: object) -> None:
+        (first, expected), *others = values.items()
+        for name, value in others:
+            if value != expected:
+                raise self.error(f"{what} is {expected} in {first}, but {value} in {name}")
+
+    def whole(self, name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+        if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+            raise self.error(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+        return int(value)
+
+    def number(self, name: str, value: Any, least: float = -HUGE, most: float = HUGE) -> float:
+        if not isinstance(value, (int, float, np.integer, np.floating)) or not least <= value <= most:
+            span = "" if least == -HUGE else f" from {least} up" if most == HUGE else f" from {least} to {most}"
+            raise self.error(f"{name} must be a finite number{span}, not {value!r}")
+        return float(value)
+
+
+def strides(x: Array) -> tuple[int, ...]:
+    """In elements."""
+    if is_torch(x):
+        return tuple(x.stride())
+    if any(stride % x.itemsize for stride in x.strides):
+        raise InputError(f"the strides {x.strides} are not multiples of the element's size", hint="pass a copy")
+    return tuple(stride // x.itemsize for stride in x.strides)
+
+
+def index_type(*arrays: Array | None) -> tl.dtype:
+    """The narrowest type that holds any offset into the arrays, with room for a tile's overhang."""
+    reach = max(
+        sum(n * abs(step) for n, step in zip(x.shape, strides(x), strict=True)) for x in arrays if x is not None
+    )
+    return tl.int32 if reach < 2**30 else tl.int64
+
+
+def empty(like: Array, shape: Shape, dtype: str | None = None, order: Sequence[int] | None = None) -> Array:
+    """A new array where `like` is. `order` lists its axes from the slowest in memory to the fastest."""
+    if order is not None:
+        return permuted(
+            empty(like, [shape[axis] for axis in order], dtype), [order.index(k) for k in range(len(shape))]
+        )
+    if is_torch(like):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
+    if dtype in ("bfloat16", *FP8):
+        import ml_dtypes  # noqa: F401  (gives NumPy these names)
+    return np.empty(shape, dtype or like.dtype)
+
+
+def converted(x: Array, dtype: str) -> Array:
+    return x.to(getattr(sys.modules["torch"], dtype)) if is_torch(x) else np.asarray(x).astype(dtype, copy=False)
+
+
+def permuted(x: Array, order: Sequence[int]) -> Array:
+    return x.permute(*order) if is_torch(x) else x.transpose(order)
+
+
+def stretched(x: Array, shape: Shape) -> Array:
+    return x.expand(*shape) if is_torch(x) else np.broadcast_to(x, shape)
+
+
+def dense(x: Array) -> Array:
+    return x.contiguous() if is_torch(x) else np.ascontiguousarray(x)
+
+
+def as_rows(x: Array) -> Array:
+    """Two axes: the last, and all the others together. It is a view where the strides allow."""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def memory_order(x: Array) -> list[int]:
+    """The axes from the slowest to the fastest."""
+    steps, order = strides(x), list[int]()
+    for axis in range(x.ndim):  # an insertion sort, because `sorted` cannot be traced over symbolic strides
+        order.insert(sum(bool(abs(steps[other]) >= abs(steps[axis])) for other in order), axis)
+    return order
