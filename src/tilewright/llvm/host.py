@@ -19,14 +19,14 @@ def triple() -> str:
     return str(codegen.binding().get_process_triple())
 
 
-def machine(triple: str, cpu: str = "", features: str = "") -> Any:
+def machine(triple: str, cpu: str = "", features: str = "", optimize: bool = True) -> Any:
     """A target machine whose objects hold no addresses, so that they can be cached and loaded anywhere."""
-    return codegen.target_machine(triple, cpu, features, reloc="pic", codemodel="small")
+    return codegen.target_machine(triple, cpu, features, reloc="pic", codemodel="small", opt=2 * optimize)
 
 
-def compile_object(text: str) -> bytes:
-    """Object code that runs on any CPU of this machine's architecture."""
-    target = machine(triple())
+def compile_object(text: str, optimize: bool = True) -> bytes:
+    """Object code that runs on any CPU of this machine's architecture. Not optimizing is four times as quick."""
+    target = machine(triple(), optimize=optimize)
     module = codegen.parse(text, target)
     module.triple = target.triple
     return bytes(target.emit_object(module))

@@ -1,4 +1,4 @@
-"""Atomic updates, which processors have only for one element at a time."""
+"""Atomic updates, which processors have only for one element at a time, or for 16 bytes as a whole."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
 from tilewright.targets.cpu.buffers import Buffer
 from tilewright.targets.cpu.indices import Place
+from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.nests import Sink, State
 from tilewright.targets.cpu.tiles import Cursor, Tiles
 
 _ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
+_WIDEST = 16  # bytes
 
 
 def compare_and_swap(arithmetic: CpuArithmetic, pointer: Reg, expected: Reg, new: Reg, order: str) -> Reg:
@@ -43,21 +45,66 @@ def _update(arithmetic: CpuArithmetic, op: ir.Atomic | ir.AtomicCas, pointer: Re
     return out.effect(value.type, f"atomicrmw {prefix}{op.fn} {pointer}, {value} {order}")
 
 
+def _operands(tiles: Tiles, op: ir.Atomic | ir.AtomicCas, place: Place, cursor: Cursor) -> list[Reg]:
+    """The mask, the address and the data."""
+    live = tiles.read(op.mask, place, cursor) if op.mask else tiles.out.const("i1", 1)
+    rest = [op.pointer, op.expected, op.value] if isinstance(op, ir.AtomicCas) else [op.pointer, op.value]
+    return [live, *(tiles.read(x, place, cursor) for x in rest)]
+
+
 def atomic(tiles: Tiles, op: ir.Atomic | ir.AtomicCas, place: Place, cursor: Cursor) -> Reg:
-    out = tiles.out
-    pointer = out.as_pointer(tiles.read(op.pointer, place, cursor))
-    data = [tiles.read(x, place, cursor) for x in ([op.expected] if isinstance(op, ir.AtomicCas) else []) + [op.value]]
-    live = tiles.read(op.mask, place, cursor) if op.mask else out.const("i1", 1)
-    zero = tiles.arithmetic.constant(0, op.value.dtype)
-    return out.branch(live, lambda: [_update(tiles.arithmetic, op, pointer, data)], lambda: [zero])[0]
+    """On one element."""
+    return _if_live(tiles.arithmetic, op, *_operands(tiles, op, place, cursor))
+
+
+def _if_live(arithmetic: CpuArithmetic, op: ir.Atomic | ir.AtomicCas, live: Reg, address: Reg, *data: Reg) -> Reg:
+    out, zero = arithmetic.out, arithmetic.constant(0, op.value.dtype)
+    return out.branch(live, lambda: [_update(arithmetic, op, out.as_pointer(address), data)], lambda: [zero])[0]
+
+
+def atomic_lanes(op: ir.Atomic | ir.AtomicCas, machine: Machine) -> int:
+    """How many neighbours one instruction can update."""
+    return (
+        _WIDEST // op.value.dtype.size if isinstance(op, ir.Atomic) and op.fn == "add" and machine.swaps_16_bytes else 1
+    )
 
 
 class Update(Sink):
+    """Neighbours that fill an aligned 16 bytes are added in one compare-and-swap, which costs what a single one does."""
+
     def __init__(self, tiles: Tiles, op: ir.Atomic | ir.AtomicCas, buffer: Buffer | None) -> None:
         self.tiles, self.op, self.buffer = tiles, op, buffer
 
     def step(self, place: Place, cursor: Cursor, state: State) -> State:
-        old = atomic(self.tiles, self.op, place, cursor)
+        out, arithmetic, op, size = self.tiles.out, self.tiles.arithmetic, self.op, self.op.value.dtype.size
+        lanes = max(len(index.offsets) for index in place)
+        operands = _operands(self.tiles, op, place, cursor)
+
+        def one_by_one() -> list[Reg]:
+            olds = [_if_live(arithmetic, op, *(out.part(x, lane, 1) for x in operands)) for lane in range(lanes)]
+            return [out.vector(olds) if lanes > 1 else olds[0]]
+
+        if lanes * size == _WIDEST:
+            live, addresses, data = operands[0], out.splat(operands[1], lanes), out.splat(operands[2], lanes)
+            first = out.element(addresses, 0) & -_WIDEST
+            in_a_row = out.icmp("eq", addresses, out.splat(first, lanes) + out.numbers("i64", range(0, _WIDEST, size)))
+            (old,) = out.branch(
+                out.all_of(in_a_row) & out.all_of(live), lambda: [self._add_all(first, data)], one_by_one
+            )
+        else:
+            (old,) = one_by_one()
         if self.buffer:
             self.tiles.put(self.buffer, place, old)
         return state
+
+    def _add_all(self, address: Reg, data: Reg) -> Reg:
+        out, arithmetic, whole = self.tiles.out, self.tiles.arithmetic, f"i{8 * _WIDEST}"
+        pointer = out.as_pointer(address)
+
+        def attempt(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+            total = arithmetic.binary("add", self.op.value.dtype, out.bitcast(state[0], data.type), data)
+            seen = compare_and_swap(arithmetic, pointer, state[0], out.bitcast(total, whole), _ORDERS[self.op.order])
+            return out.icmp("ne", seen, state[0]), [seen]
+
+        guess = out.pure(whole, f"freeze {out.load(whole, pointer, _WIDEST)}")  # a torn one only costs another try
+        return out.bitcast(out.repeat(out.const("i1", 1), [guess], attempt)[0], data.type)

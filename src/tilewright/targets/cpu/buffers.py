@@ -47,7 +47,10 @@ class Buffer:
     @property
     def stored_shape(self) -> Shape:
         panel = self.layout.panel
-        return (*self.shape[:-1], -(-self.shape[-1] // panel) * panel) if panel else self.shape
+        if not panel:
+            return self.shape
+        # An odd number of rows spreads the panels over the cache's sets.
+        return (*self.shape[:-2], self.shape[-2] | 1, -(-self.shape[-1] // panel) * panel)
 
     @property
     def size(self) -> int:

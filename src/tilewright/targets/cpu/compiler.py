@@ -63,4 +63,4 @@ def compile_for(kernel: ir.Kernel, processor: Machine, options: Options) -> Bina
 
 @functools.cache
 def pool_image() -> bytes:
-    return host.compile_object(pool.source(host.triple()))
+    return host.compile_object(pool.source(host.triple()), optimize=False)

@@ -6,13 +6,18 @@ and adds: with AVX2 that is 2 + 6 loads for 12 fused instructions on a block of 
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from functools import partial
+
 from tilewright import ir
-from tilewright.llvm.emitter import Reg, lanes_of
+from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.buffers import Buffer
 from tilewright.targets.cpu.indices import Index, Place, at
+from tilewright.targets.cpu.prefetch import Stream
 from tilewright.targets.cpu.tiles import Cursor, Tiles
 
-_UNROLL = 4
+_SHORTEST_CHUNK = 16
 
 
 def strips(rows: int, most: int) -> list[tuple[int, int, int]]:
@@ -28,35 +33,60 @@ def strips(rows: int, most: int) -> list[tuple[int, int, int]]:
 
 
 class Product:
-    def __init__(self, tiles: Tiles, op: ir.Dot, result: Buffer) -> None:
-        self.tiles, self.out, self.op, self.result = tiles, tiles.out, op, result
+    """`limits` are the run-time ends of the rows, the columns and the inner axis, where those have padding."""
+
+    def __init__(
+        self, tiles: Tiles, op: ir.Dot, result: Buffer, limits: Sequence[Reg | None], streams: Sequence[Stream]
+    ) -> None:
+        self.tiles, self.out, self.op, self.result, self.streams = tiles, tiles.out, op, result, streams
         self.a, self.b = tiles.buffers[op.a], tiles.buffers[op.b]
+        self.row_limit, self.column_limit, self.depth_limit = limits
         machine = tiles.arithmetic.machine
         self.lanes, self.panel = machine.vector_bytes // op.a.dtype.size, self.b.layout.panel
         vectors = self.panel // self.lanes
         spare = vectors + (2 if machine.has_fma else 3)
-        self.strips = strips(op.a.shape[-2], min((machine.vector_registers - spare) // vectors, 8))
+        (*_, rows, depth), columns = op.a.shape, op.b.shape[-1]
+        self.strips = strips(rows, min((machine.vector_registers - spare) // vectors, 8))
+        self.unroll = 4 if machine.vector_registers == 16 else 2
+        self.whole_depth = depth - depth % self.unroll
+
+        # The inner loop stops every `chunk` steps to prefetch a few pieces.
+        blocks = (
+            math.prod(op.a.shape[:-2]) * sum(len(range(*strip)) for strip in self.strips) * -(-columns // self.panel)
+        )
+        self.pieces, self.chunk = sum(stream.pieces for stream in streams), max(self.whole_depth, 1)
+        while self.chunk % (2 * _SHORTEST_CHUNK) == 0 and self.pieces > 2 * blocks * (depth // self.chunk):
+            self.chunk //= 2
+        self.quota = -(-self.pieces // (blocks * max(depth // self.chunk, 1)))
+        self.prefetched = self.out.alloca("i64")
 
     def emit(self) -> None:
-        if len(self.op.a.shape) == 2:
-            self._matrix(())
-        else:
-            self.out.each(self.op.a.shape[0], lambda batch: self._matrix((at(batch),)))
+        out = self.out
+        if self.streams:
+            out.store(out.i64(0), self.prefetched, 8)
+        with out.scope(), out.region():
+            if len(self.op.a.shape) == 2:
+                self._matrix(())
+            else:
+                out.each(self.op.a.shape[0], lambda batch: self._matrix((at(batch),)))
+
+    def _end(self, end: int, limit: Reg | None) -> Reg | int:
+        return self.out.smin(limit, end) if limit else end
 
     def _matrix(self, batch: Place) -> None:
-        out, panel, columns = self.out, self.panel, self.op.b.shape[-1]
-        whole = columns - columns % panel
-
-        def strip(row: Reg, height: int) -> None:
-            out.each(whole, lambda column: self._block(batch, row, height, column, panel), step=panel)
-            if whole < columns:
-                self._block(batch, row, height, out.i64(whole), columns - whole)
-
         for start, stop, height in self.strips:
-            out.each(stop, lambda row, height=height: strip(row, height), start, height)  # type: ignore[misc]
+            self.out.each(self._end(stop, self.row_limit), partial(self._strip, batch, height), start, height)
 
-    def _block(self, batch: Place, row: Reg, height: int, column: Reg, width: int) -> None:
-        tiles, out, lanes, depth = self.tiles, self.out, self.lanes, self.op.a.shape[-1]
+    def _strip(self, batch: Place, height: int, row: Reg) -> None:
+        panel, columns = self.panel, self.op.b.shape[-1]
+        whole = columns - columns % panel
+        for start, stop in ((0, whole), (whole, columns)):
+            if start < stop:
+                block = partial(self._block, batch, row, height, min(panel, stop - start))
+                self.out.each(self._end(stop, self.column_limit), block, start, panel)
+
+    def _block(self, batch: Place, row: Reg, height: int, width: int, column: Reg) -> None:
+        tiles, out, lanes, unroll = self.tiles, self.out, self.lanes, self.unroll
         rows = [at(row, (offset,)) for offset in range(height)]
 
         def columns(start: int, stop: int) -> Index:
@@ -65,7 +95,7 @@ class Product:
         starts = range(0, width, lanes)
         places = [(*batch, index, columns(start, min(start + lanes, width))) for index in rows for start in starts]
 
-        def steps(first: Reg, count: int, sums: list[Reg]) -> list[Reg]:
+        def steps(count: int, first: Reg, sums: list[Reg]) -> list[Reg]:
             for offset in range(count):
                 k = at(first, (offset,))
                 right = [tiles.fetch(self.b, (*batch, k, columns(start, start + lanes))) for start in starts]
@@ -74,15 +104,32 @@ class Product:
                 sums = [self._multiply_add(x, y, total) for (x, y), total in zip(pairs, sums, strict=True)]
             return sums
 
+        def chunk(first: Reg, sums: list[Reg]) -> list[Reg]:
+            self._prefetch()
+            stop = first + self.chunk
+            with out.region():
+                stop = out.smin(stop, self.depth_limit) if self.depth_limit else stop
+                return out.count(first, stop, unroll, sums, partial(steps, unroll))
+
         cursor = Cursor()
         sums = [out.widened(tiles.read(self.op.acc, place, cursor), lanes) for place in places]
-        unroll = _UNROLL if len(sums) <= 12 else _UNROLL // 2
-        whole = depth - depth % unroll
-        if whole:
-            with out.region():
-                sums = out.count(out.i64(0), whole, unroll, sums, lambda k, own: steps(k, unroll, own))
-        for place, total in zip(places, steps(out.i64(whole), depth - whole, sums), strict=True):
+        if self.chunk < self.whole_depth:
+            sums = out.count(out.i64(0), self.whole_depth, self.chunk, sums, chunk)
+        elif self.whole_depth:
+            sums = chunk(out.i64(0), sums)
+        sums = steps(self.op.a.shape[-1] - self.whole_depth, out.i64(self.whole_depth), sums)
+        for place, total in zip(places, sums, strict=True):
             tiles.put(self.result, place, out.part(total, 0, len(place[-1].offsets)))
+
+    def _prefetch(self) -> None:
+        out = self.out
+        if not self.streams:
+            return
+        first = out.load("i64", self.prefetched, 8)
+        out.store(first + self.quota, self.prefetched, 8)
+        for stream in self.streams:
+            out.each(out.smin(first + self.quota, stream.pieces), stream.fetch_piece, out.smax(first, 0))
+            first -= stream.pieces
 
     def _multiply_add(self, a: Reg, b: Reg, total: Reg) -> Reg:
         return total + a * b if self.op.a.dtype.is_int else self.tiles.arithmetic.multiply_add(a, b, total)

@@ -16,8 +16,9 @@ from tilewright import ir
 from tilewright.analysis.ranges import constant
 from tilewright.ir import Op, Shape, Value
 from tilewright.targets.cpu.buffers import Buffer, Layout, Scratch
+from tilewright.targets.cpu.layouts import memory_axis
 from tilewright.targets.cpu.nests import Nest, Sink
-from tilewright.targets.cpu.plan import Plan, inputs_of, own_cost, reads_in_step
+from tilewright.targets.cpu.plan import VIEWS, Plan, inputs_of, own_cost, reads_in_step
 from tilewright.targets.cpu.sinks import Fill, ReduceAlong
 from tilewright.targets.cpu.tiles import Tiles
 
@@ -31,6 +32,7 @@ class Reads:
     values: dict[Value, bool] = dataclasses.field(default_factory=dict)  # and whether only in step with the sink
     accesses: list[ir.BoxAccess] = dataclasses.field(default_factory=list)
     cost: int = 1
+    size: int = 0  # of the largest tile
 
     def add(self, other: Reads) -> None:
         for value, in_step in other.values.items():
@@ -72,6 +74,7 @@ class Fusion:
                 found.values[value] = in_step and found.values.get(value, True)
         if op and op.results and op.result.shape:
             found.values.setdefault(op.result, True)
+        found.size = max([x.type.numel for x in found.values], default=1)
         return found
 
     def add(self, sink: Sink, shape: Shape, axis: int, reads: Reads, results: Sequence[Value] = ()) -> None:
@@ -84,6 +87,11 @@ class Fusion:
             waiting.filled.update(dict.fromkeys(results, sink.buffer))
         else:
             waiting.reduced.update(results)
+
+    def accompany(self, sink: Sink, shape: Shape) -> None:
+        """Adds a sink that reads nothing to the waiting nest, if that has the given shape."""
+        if self._waiting and self._waiting.shape == shape:
+            self._waiting.sinks.append(sink)
 
     def _can_join(self, waiting: _Waiting, shape: Shape, axis: int, reads: Reads) -> bool:
         if (waiting.shape, waiting.axis) != (shape, axis) or waiting.reads.cost + reads.cost > _LARGEST_BODY:
@@ -106,17 +114,27 @@ class Fusion:
                     sink.buffer.padding = sink.padding
 
     def run(self, sinks: Sequence[Sink], shape: Shape, axis: int, reads: Reads, lanes: int = 0) -> None:
-        lanes = lanes or self._lanes(sinks, reads)
+        lanes, unroll = (lanes, 1) if lanes else (self._lanes(reads), self._unroll(sinks, reads))
         regular = all(not a.pointer.shape and all(constant(s) for s in a.strides if s) for a in reads.accesses)
-        Nest(self.tiles, sinks, shape, axis, lanes, spread=regular).emit()
+        Nest(self.tiles, sinks, shape, axis, lanes, min(unroll, 64 // lanes), regular).emit()
         self.work += math.prod(shape) * (reads.cost + 2 * len(reads.accesses)) // min(lanes, 8) // 2
 
-    def _lanes(self, sinks: Sequence[Sink], reads: Reads) -> int:
+    def _lanes(self, reads: Reads) -> int:
         sizes = [4 if x.element.is_float else x.element.size for x in reads.values if x.shape and not x.element.is_bool]
-        lanes = min(self.tiles.arithmetic.machine.vector_bytes // min(max(sizes, default=4), 4), 32)
-        if any(isinstance(sink, ReduceAlong) for sink in sinks) and reads.cost <= 12:
-            return min(4 * lanes, 64)  # independent chains, or each step would wait for the last
-        return lanes
+        return min(self.tiles.arithmetic.machine.vector_bytes // min(max(sizes, default=4), 4), 32)
+
+    def _unroll(self, sinks: Sequence[Sink], reads: Reads) -> int:
+        """A short body is repeated, to have several chains of a reduction in flight and less of the loop's overhead."""
+        if any(isinstance(sink, ReduceAlong) and sink.identity is None for sink in sinks):
+            return 1
+        if any(memory_axis(access, self.tiles.runs) is None for access in reads.accesses):
+            return 1
+        masks = [x.op for x in reads.values if x.shape and x.element.is_bool]
+        if not self.tiles.arithmetic.machine.has_avx512 and not all(
+            isinstance(op, (ir.Compare, *VIEWS)) for op in masks
+        ):
+            return 1  # with no mask registers, LLVM packs long masks into bytes to work on them
+        return 4 if reads.cost <= 12 else 2 if reads.cost <= 200 else 1
 
     def copy(self, value: Value, buffer: Buffer, axis: int = 0, shift: int = 0) -> None:
         """At once. Nothing must be waiting."""

@@ -35,6 +35,11 @@ class Index(NamedTuple):
     def is_constant(self) -> bool:
         return self.base.number == 0
 
+    @property
+    def first(self) -> Index:
+        """That of lane 0, if `base` is a scalar."""
+        return Index(self.base, self.offsets[:1], self.multiple)
+
     def shifted(self, amount: int) -> Index:
         return Index(self.base, tuple([offset + amount for offset in self.offsets]), self.multiple)
 
@@ -91,6 +96,18 @@ def add_offsets(a: Sequence[int], b: Sequence[int]) -> list[int]:
 
 def counts_up(offsets: Sequence[int]) -> bool:
     return all(offset == offsets[0] + lane for lane, offset in enumerate(offsets))
+
+
+def moved(place: Place, axis: int, index: Index) -> Place:
+    return (*place[:axis], index, *place[axis + 1 :])
+
+
+def lane_axis(place: Place) -> int | None:
+    """The axis along which the lanes count up, if they differ along no other."""
+    axes = [axis for axis, index in enumerate(place) if not index.is_uniform]
+    if len(axes) != 1 or lanes_of(place[axes[0]].base.type) or not counts_up(place[axes[0]].offsets):
+        return None
+    return axes[0]
 
 
 def stretched(place: Place, shape: Shape, out: VectorEmitter) -> Place:

@@ -105,6 +105,9 @@ class Layouts:
                     if not isinstance(op, ir.Reduce) or axis != op.axis:
                         for result in op.results:
                             self._prefer(result, axis - (isinstance(op, ir.Reduce) and axis > op.axis))
+            case ir.Atomic() | ir.AtomicCas() if op.pointer.shape:
+                contiguous = (axis for axis, run in enumerate(self.runs.of(op.pointer)) if run.contiguity > 1)
+                self._prefer(op.result, next(contiguous, None))
             case ir.Slice():
                 self._prefer(op.result, axes.get(op.x))
             case ir.Reshape() if not op.keeps_axes:

@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tilewright import ir
+from tilewright.analysis.effects import Aliasing
 from tilewright.errors import UnsupportedError
 from tilewright.ir import Block, Effect, Op, Value
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu import abi
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
-from tilewright.targets.cpu.atomics import Update, atomic
+from tilewright.targets.cpu.atomics import Update, atomic, atomic_lanes
 from tilewright.targets.cpu.buffers import Buffer, Layout, last_long_axis
 from tilewright.targets.cpu.dot import Product
+from tilewright.targets.cpu.foresight import present
 from tilewright.targets.cpu.fusion import Fusion, Reads
 from tilewright.targets.cpu.indices import Place, at
 from tilewright.targets.cpu.layouts import Hold
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.memory import Addresses
 from tilewright.targets.cpu.nests import Nest, Sink, State
+from tilewright.targets.cpu.padding import Padding
 from tilewright.targets.cpu.plan import Plan, is_pointwise
+from tilewright.targets.cpu.prefetch import Prefetcher, Stream
 from tilewright.targets.cpu.scans import scan
 from tilewright.targets.cpu.sinks import Count, Fill, ReduceAcross, ReduceAlong, Turn, Write
 from tilewright.targets.cpu.tiles import Cursor, Tiles
 from tilewright.targets.cpu.vectors import VectorEmitter
 
 _SPIN_WORK = abi.FUEL // 256  # a loop that waits stands aside this often
+_BEYOND_CACHES = 32 << 20  # bytes
+_SHORTEST_BYPASS = 1024  # bytes in a row
+
+
+def pure_outputs(kernel: ir.Kernel, aliasing: Aliasing) -> set[Op]:
+    """The stores to memory that the kernel does not read, if nothing in it orders memory accesses."""
+    accesses = [op for op in kernel.walk() if isinstance(op, ir.Access | ir.Barrier)]
+    if any(op.effects & Effect.ORDER for op in accesses):
+        return set()
+    loads = {aliasing.origin(op): op for op in accesses if op.effects & Effect.READ}.values()
+    return {op for op in accesses if isinstance(op, ir.BoxStore) and not any(aliasing.may_alias(op, x) for x in loads)}
 
 
 def is_spin_loop(op: Op) -> bool:
@@ -47,6 +63,8 @@ class Lowering:
         self.tiles = Tiles(CpuArithmetic(out, machine, fuse), plan.layouts.runs, Reg(out, "ptr", "%scratch"))
         self.scalars, self.buffers = self.tiles.scalars, self.tiles.buffers
         self.fusion = Fusion(self.tiles, plan)
+        self.padding = Padding(kernel, plan)
+        self._pure_outputs, self._has_bypass = pure_outputs(kernel, plan.aliasing), False
         self.sites: list[abi.Site] = []
         self.grid: list[Reg] = []
         self.program: list[Reg] = []
@@ -61,6 +79,8 @@ class Lowering:
         rest = out.arith("udiv", first, self.grid[0])
         z = out.arith("udiv", rest, self.grid[1])
         out.count(first, last, 1, [first - rest * self.grid[0], rest - z * self.grid[1], z], self._program)
+        if self._has_bypass:
+            out.effect("void", "call void @llvm.x86.sse.sfence()")
         parameters = "ptr %worker, ptr %slots, ptr %scratch, ptr %grid, i64 %first, i64 %last"
         bits = 8 * self.machine.vector_bytes
         attributes = f'nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
@@ -74,7 +94,10 @@ class Lowering:
 
     def _program(self, _: Reg, program: list[Reg]) -> list[Reg]:
         out, self.program = self.out, program
-        self._block(self.kernel.body)
+        for op in self.kernel.walk():  # so that they are there for whatever looks ahead
+            if isinstance(op, ir.ProgramId | ir.NumPrograms):
+                self.scalars[op.result] = out.resize((program if type(op) is ir.ProgramId else self.grid)[op.axis], 32)
+        self._block(self.kernel.body, Prefetcher(self.fusion, self.kernel.body, None))
         self._burn(self.fusion.work)
         following, carry = [], out.const("i1", 1)
         for index, extent in zip(program, self.grid, strict=True):
@@ -99,15 +122,15 @@ class Lowering:
 
     # ---- Blocks and control flow
 
-    def _block(self, block: Block) -> None:
+    def _block(self, block: Block, prefetcher: Prefetcher | None) -> None:
         for op in block.ops:
             self.fusion.release(self.plan.start[op] - 1)
             if isinstance(op, ir.For | ir.While | ir.If):
                 self.fusion.flush()
                 self._control_flow(op)
-            elif any(value.shape for value in (*op.results, *op.operands)):
-                self._tile_op(op)
-            else:
+            elif self.plan.runs_loops(op):
+                self._tile_op(op, prefetcher.streams(op) if prefetcher else [])
+            elif not (op.results and op.result.shape):
                 if op.effects or self.fusion.awaits(op.operands):
                     self.fusion.flush()
                 self._scalar_op(op)
@@ -138,9 +161,11 @@ class Lowering:
         self.scalars.update(zip([x for x in values if not x.shape], scalars, strict=True))
         self.buffers.update((x, home) for x, home in zip(values, homes, strict=True) if home)
 
-    def _run(self, block: Block, homes: Sequence[Buffer | None], carried: Sequence[Value] = ()) -> list[Reg]:
+    def _run(
+        self, block: Block, homes: Sequence[Buffer | None], carried: Sequence[Value] = (), loop: ir.For | None = None
+    ) -> list[Reg]:
         with self.fusion.inner_block({x: home for x, home in zip(carried, homes, strict=False) if home}):
-            self._block(block)
+            self._block(block, Prefetcher(self.fusion, block, loop) if loop else None)
             return self._hand_over(block.yields, homes)
 
     def _control_flow(self, op: ir.For | ir.While | ir.If) -> None:
@@ -165,7 +190,7 @@ class Lowering:
             index, work = state[0], self.fusion.work
             self.scalars[op.index] = index
             self._bind(op.carried, homes, state[1:])
-            following = self._run(op.body, homes, op.carried)
+            following = self._run(op.body, homes, op.carried, op)
             self._burn(self.fusion.work - work)
             left = stop - index if rises.number else out.select(rises, stop - index, index - stop)
             return out.icmp("ugt", left, stride), [index + step, *following]  # unlike a test of the sum, cannot wrap
@@ -196,8 +221,6 @@ class Lowering:
         out, tiles, scalars = self.out, self.tiles, self.scalars
         self.fusion.work += 1
         match op:
-            case ir.ProgramId() | ir.NumPrograms():
-                scalars[op.result] = out.resize((self.program if type(op) is ir.ProgramId else self.grid)[op.axis], 32)
             case ir.Load():
                 scalars[op.result] = self._load(op)
             case ir.Store():
@@ -212,7 +235,7 @@ class Lowering:
                 self.check(self._site(abi.Site(op.span, op.message)), scalars[op.condition])
             case ir.Print():
                 self._print(op)
-            case ir.GridDependency():
+            case ir.GridDependency() | ir.ProgramId() | ir.NumPrograms():
                 pass
             case _:
                 scalars[op.result] = tiles.compute(op, (), Cursor())
@@ -256,13 +279,11 @@ class Lowering:
 
     # ---- Tiles
 
-    def _tile_op(self, op: Op) -> None:
+    def _tile_op(self, op: Op, streams: Sequence[Stream]) -> None:
         fusion, tiles, layouts = self.fusion, self.tiles, self.plan.layouts
-        if op.results and op.result.shape and op.result not in self.plan.held:
-            return
         reads = fusion.reads(op)
         if isinstance(op, ir.BoxStore):
-            fusion.add(Write(tiles, op), op.shape, layouts.store_axis(op), reads)
+            fusion.add(Write(tiles, op, self._bypass(op)), op.shape, layouts.store_axis(op), reads)
         elif isinstance(op, ir.Reduce) and not is_pointwise(op):
             shape, axis = op.inputs[0].shape, layouts.axis(op.inputs[0])
             buffers = [fusion.buffer_for(x) for x in op.results if x.shape]
@@ -280,9 +301,22 @@ class Lowering:
         else:
             fusion.flush()
             fusion.release(self.plan.start[op] - 1)
-            self._unfused(op, reads)
+            self._unfused(op, reads, streams)
+        for stream in streams:
+            fusion.accompany(stream, stream.access.shape)
 
-    def _unfused(self, op: Op, reads: Reads) -> None:
+    def _bypass(self, store: ir.BoxStore) -> Reg | None:
+        """Whether the launch stores so much here that none of it would still be cached at its end."""
+        row_bytes = store.shape[self.plan.layouts.store_axis(store)] * store.pointer.pointee.size
+        if not self.machine.is_x86 or row_bytes < _SHORTEST_BYPASS or store not in self._pure_outputs:
+            return None
+        self._has_bypass = True
+        programs = self.grid[0] * self.grid[1] * self.grid[2]
+        return self.out.icmp(
+            "sge", programs, -(-_BEYOND_CACHES // (store.value.type.numel * store.pointer.pointee.size))
+        )
+
+    def _unfused(self, op: Op, reads: Reads, streams: Sequence[Stream]) -> None:
         fusion, tiles, out = self.fusion, self.tiles, self.out
         lanes = self.machine.vector_bytes // 4
         if not op.results or not op.result.shape:
@@ -294,7 +328,8 @@ class Lowering:
         match op:
             case ir.Dot():
                 with out.scope():
-                    Product(tiles, op, buffers[0]).emit()
+                    limits = [self._greatest(limit) for limit in self.padding.limits(op)]
+                    Product(tiles, op, buffers[0], limits, streams).emit()
                 fusion.work += op.result.type.numel * op.a.shape[-1] // (2 * lanes)
             case Hold():
                 shape, axis = op.x.shape, op.layout.axis
@@ -316,7 +351,7 @@ class Lowering:
                 fusion.run([Count(tiles, op, buffers[0])], op.x.shape, 0, reads, lanes=1)
             case ir.Atomic() | ir.AtomicCas():
                 update = Update(tiles, op, buffers[0] if self.plan.last_read(op.result) >= 0 else None)
-                fusion.run([update], op.result.shape, buffers[0].layout.axis, reads, lanes=1)
+                fusion.run([update], op.result.shape, buffers[0].layout.axis, reads, atomic_lanes(op, self.machine))
             case ir.Assert():
                 check = _Check(self, op.condition, self._site(abi.Site(op.span, op.message)))
                 fusion.run([check], op.condition.shape, self.plan.layouts.axis(op.condition), reads)
@@ -329,6 +364,13 @@ class Lowering:
                 raise UnsupportedError(f"the CPU cannot run `{op.mnemonic}` on tiles", op.span)
         for result, buffer in zip(op.results, buffers, strict=False):
             self.buffers[result], buffer.padding = buffer, None
+
+    def _greatest(self, bounds: Iterable[Value] | None) -> Reg | None:
+        if bounds is None:
+            return None
+        out, now = self.out, present(self.tiles)
+        ordered = sorted(bounds, key=lambda bound: self.plan.start.get(bound.op, -1))
+        return functools.reduce(out.smax, [out.resize(now[bound], 64) for bound in ordered], out.i64(0))
 
 
 class _Check(Sink):

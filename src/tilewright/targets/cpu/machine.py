@@ -11,7 +11,7 @@ from tilewright.llvm import codegen, host
 
 CACHE_LINE = 64
 
-_SSE4 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_SSE4 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _AVX2 = (*_SSE4, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
@@ -67,6 +67,11 @@ class Machine:
     @property
     def converts_f16(self) -> bool:
         return self.is_arm or self.has("f16c")
+
+    @property
+    def swaps_16_bytes(self) -> bool:
+        """Is there an atomic compare-and-swap of that size?"""
+        return self.is_arm or self.has("cx16")
 
     def masks(self, element_bytes: int) -> bool:
         """Are there masked loads and stores for elements of this size?"""

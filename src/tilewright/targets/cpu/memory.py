@@ -12,6 +12,7 @@ from tilewright.ir import Element
 from tilewright.llvm.emitter import Reg, lanes_of, vector_of
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
 from tilewright.targets.cpu.indices import counts_up
+from tilewright.targets.cpu.machine import CACHE_LINE
 
 
 class Addresses(NamedTuple):
@@ -81,6 +82,11 @@ class Memory:
         if mask is None:
             return data
         return out.choose(mask, data, other or out.const(self.arithmetic.type(element), 0))
+
+    def _write(self, data: Reg, pointer: Reg) -> None:
+        """Unless it is volatile, LLVM makes a masked store of one that writes back some of what was loaded."""
+        is_at_risk = lanes_of(data.type) and self.machine.has("avx") and not self.machine.has_avx512
+        self.out.effect("void", f"store {'volatile ' if is_at_risk else ''}{data}, {pointer}, align 1")
 
     def _read(self, element: Element, pointer: Reg, start: int, count: int, stable: bool) -> Reg:
         type = self.type(element, count if count > 1 else 0)
@@ -153,6 +159,20 @@ class Memory:
         else:
             self._store_masked(element, where, data, mask)
 
+    def stream(self, element: Element, where: Addresses, data: Reg, wanted: Reg) -> None:
+        """A store that leaves the caches alone if `wanted` holds and it is aligned. A fence must follow in the end."""
+        out, size = self.out, where.lanes * element.size
+        if element.is_bool or size < CACHE_LINE or lanes_of(where.pointer.type) or not counts_up(where.offsets):
+            self.store(element, where, data)
+            return
+        first, data = out.advance(where.pointer, element.size, where.offsets[0]), out.splat(data, where.lanes)
+        misfit = (out.convert("ptrtoint", first, "i64") | out.resize(~wanted, 64)) & CACHE_LINE - 1
+
+        def past_caches() -> None:
+            out.effect("void", f"store {data}, {first}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
+
+        self._either(out.icmp("eq", misfit, 0), past_caches, lambda: self._write(data, first))
+
     def _store(self, element: Element, where: Addresses, data: Reg) -> None:
         out, (pointer, offsets), lanes = self.out, where, where.lanes
         if lanes_of(pointer.type):
@@ -164,8 +184,8 @@ class Memory:
         data, start = out.shuffle(data, None, order) if lanes else data, 0
         for end in range(1, len(order) + 1):
             if end == len(order) or offsets[order[end]] != offsets[order[end - 1]] + 1:
-                out.store(
-                    out.part(data, start, end - start), out.advance(pointer, element.size, offsets[order[start]]), 1
+                self._write(
+                    out.part(data, start, end - start), out.advance(pointer, element.size, offsets[order[start]])
                 )
                 start = end
 
@@ -193,7 +213,7 @@ class Memory:
         if self.machine.has_avx512:
             some()
         else:  # a masked store takes some forty micro-operations on AMD's processors
-            self._either(out.all_of(mask), lambda: out.store(data, first, 1), lambda: self._if(out.any_of(mask), some))
+            self._either(out.all_of(mask), lambda: self._write(data, first), lambda: self._if(out.any_of(mask), some))
 
     def _if(self, condition: Reg, action: Callable[[], None]) -> None:
         with self.out.when(condition):

@@ -14,13 +14,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 
 from tilewright.ir import Shape
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.buffers import loop_order
 from tilewright.targets.cpu.indices import Index, Place, at
-from tilewright.targets.cpu.tiles import Cursor, Tiles, Zone
+from tilewright.targets.cpu.tiles import Cursor, Tiles, Window, Zone
 
 State = list[Reg]
 
@@ -39,12 +40,13 @@ class Sink:
     def end(self, place: Place, state: State) -> None:
         """After the innermost loop."""
 
-    def limit(self) -> Reg | None:
-        """Once the live zone is written: an index along the innermost loop from which there is nothing to do."""
+    def window(self) -> Window | None:
+        """Once the live zone is written: outside of which there is nothing to do."""
         return None
 
-    def pad(self, start: Reg) -> None:
-        """Tells that the dead zone just written runs from `start` to the end of every row."""
+    def pad(self, start: Reg, count: Reg, state: State) -> State:
+        """After the dead zone, which ran over `count` elements from `start`."""
+        return state
 
 
 def floor_power(number: int) -> int:
@@ -52,7 +54,10 @@ def floor_power(number: int) -> int:
 
 
 class Nest:
-    """`steps` are those of the outer loops, where they are not 1. With `spread`, a short axis shares its vector with others."""
+    """The live zone takes `unroll` vectors at a time. With `spread`, a short axis shares its vector with other axes.
+
+    `steps` are those of the outer loops, where they are not 1.
+    """
 
     def __init__(
         self,
@@ -61,6 +66,7 @@ class Nest:
         shape: Shape,
         axis: int,
         lanes: int,
+        unroll: int = 1,
         spread: bool = False,
         steps: dict[int, int] | None = None,
     ) -> None:
@@ -74,6 +80,7 @@ class Nest:
             self.covered.append(self.axis)
             self.axis = self.outer.pop()
         self.step = min(lanes, floor_power(shape[self.axis]))
+        self.wide_step = min(lanes * unroll, floor_power(shape[self.axis]))
 
     def emit(self) -> None:
         with self.out.scope(), self.out.region():
@@ -92,7 +99,7 @@ class Nest:
         axes = [self.axis, *reversed(self.covered)]
         lanes = itertools.product(range(count), *[range(self.shape[axis]) for axis in axes[1:]])
         own = {
-            axis: at(first if axis == self.axis else self.out.i64(0), offsets, self.step)
+            axis: at(first if axis == self.axis else self.out.i64(0), offsets, max(self.step, count))
             for axis, offsets in zip(axes, zip(*lanes, strict=True), strict=True)
         }
         return tuple([own.get(axis) or indices[axis] for axis in range(len(self.shape))])
@@ -100,7 +107,7 @@ class Nest:
     def _sweep(self, indices: dict[int, Index]) -> None:
         out, step, extent = self.out, self.step, self.shape[self.axis]
         whole = extent - extent % step
-        states = [sink.begin(step) for sink in self.sinks]
+        states = [sink.begin(self.wide_step) for sink in self.sinks]
         self._sizes = [len(state) for state in states]
         state = [reg for each in states for reg in each]
         with out.region():
@@ -127,47 +134,67 @@ class Nest:
             for reg in sink.step(place, cursor, own)
         ]
 
+    def _loop(self, indices: dict[int, Index], cursor: Cursor, start: Reg, stop: Reg, state: State) -> State:
+        step = self.wide_step if cursor.zone is Zone.LIVE else self.step
+        return self.out.count(start, stop, step, state, lambda i, own: self._body(indices, cursor, i, step, own))
+
+    def _boundary(self, bound: Reg, whole: int, step: int) -> Reg:
+        """The first multiple of `step` that is not before `bound`, or else the end."""
+        return self.out.smin(self.out.smax(bound, 0) + (step - 1) & -step, whole)
+
+    def _past(self, windows: Sequence[Window], whole: int, least: Reg) -> Reg:
+        out = self.out
+        for high, _, gate in windows:
+            end = self._boundary(high, whole, self.step)
+            least = least if end.number == 0 else out.smax(least, out.select(gate, end, 0) if gate else end)
+        return least
+
     def _zones(self, indices: dict[int, Index], whole: int, state: State) -> State:
-        out, step = self.out, self.step
-
-        def loop(cursor: Cursor, start: Reg, stop: Reg, state: State) -> State:
-            return out.count(start, stop, step, state, lambda i, own: self._body(indices, cursor, i, step, own))
-
-        def boundary(bounds: Sequence[Reg]) -> Reg:
-            """The first vector that lies wholly at or after all of `bounds`."""
-            return out.smin(functools.reduce(out.smax, bounds, out.i64(0)) + (step - 1) & -step, whole)
-
+        """The bounds are so arranged that only the gates are left to look at in each row."""
+        out = self.out
         live, live_start, live_stop = Cursor(Zone.LIVE, extent=whole), out.promise(), out.promise()
-        state = loop(live, live_start, live_stop, state)
-        start = boundary(live.lows)
-        stop = out.smax(functools.reduce(out.smin, live.highs, out.i64(whole)) & -step, start)
+        state = self._loop(indices, live, live_start, live_stop, state)
+        lows = [window.low for window in live.windows if window.low]
+        start = self._boundary(functools.reduce(out.smax, lows, out.i64(0)), whole, self.wide_step)
+        high = functools.reduce(out.smin, [window.high for window in live.windows], out.i64(whole))
+        gate = functools.reduce(operator.and_, [w.gate for w in live.windows if w.gate], out.const("i1", 1))
+        length = out.select(gate, out.smax(high - start, 0) & -self.wide_step, 0)
+        stop = start + length
         out.keep(live_start, start)
         out.keep(live_stop, stop)
-        if not live.highs:
+        if length.number == whole:
             return state
 
         def edge(position: Reg, own: State) -> State:
-            """Those before the live zone and those after it share one loop."""
-            index = (
-                out.select(out.icmp("slt", position, start), position, position + (stop - start))
-                if live.lows
-                else position
-            )
-            return self._body(indices, Cursor(), index, step, own)
+            """The vectors before the live zone and those after it share one loop."""
+            index = out.select(out.icmp("slt", position, start), position, position + length)
+            return self._body(indices, Cursor(), index, self.step, own)
 
-        dead_start, limits = out.promise(), [sink.limit() for sink in self.sinks]
-        if live.lows:
-            state = out.count(out.i64(0), dead_start - (stop - start), step, state, edge)
+        edge_stop, windows = out.promise(), [sink.window() for sink in self.sinks]
+        if lows:
+            state = out.count(out.i64(0), edge_stop - length, self.step, state, edge)
         else:
-            state = out.count(stop, dead_start, step, state, edge)
-        if all(limits):
-            out.keep(dead_start, out.smax(boundary([limit for limit in limits if limit]), stop))
-            return state
-        dead = Cursor(Zone.DEAD, extent=whole)
-        state = loop(dead, dead_start, out.i64(whole), state)
-        padding = out.smax(boundary(dead.highs), stop)
-        out.keep(dead_start, padding)
-        if whole == self.shape[self.axis] and out.is_outside(padding):
-            for sink in self.sinks:
-                sink.pad(padding)
+            state = self._loop(indices, Cursor(), stop, edge_stop, state)
+        if not live.windows:
+            out.keep(edge_stop, out.i64(whole))
+        elif all(windows):
+            out.keep(edge_stop, self._past(list(filter(None, windows)), whole, stop))
+        else:
+            state = self._dead_zone(indices, whole, stop, edge_stop, state)
         return state
+
+    def _dead_zone(self, indices: dict[int, Index], whole: int, live_stop: Reg, edge_stop: Reg, state: State) -> State:
+        out = self.out
+        dead, dead_stop, effects, idle = Cursor(Zone.DEAD, extent=whole), out.promise(), out.effects, []
+
+        def trip(index: Reg, own: State) -> State:
+            following = self._body(indices, dead, index, self.step, own)
+            idle.append(following == own and out.effects == effects)
+            return following
+
+        state = out.count(edge_stop, dead_stop, self.step, state, trip)
+        start = self._past(dead.windows, whole, live_stop)
+        out.keep(edge_stop, start)
+        out.keep(dead_stop, out.i64(0 if all(idle) else whole))
+        padded = zip(self.sinks, self._split(state), strict=True)
+        return [reg for sink, own in padded for reg in sink.pad(start, out.i64(whole) - start, own)]

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing
 from tilewright.analysis.ranges import constant
+from tilewright.analysis.views import is_uniform
 from tilewright.ir import Block, Effect, Op, Value
 from tilewright.targets.cpu.layouts import Hold, Layouts, memory_axis
 
@@ -68,8 +69,10 @@ def reads_in_step(op: Op, operand: Value) -> bool:
 
 def own_cost(op: Op) -> int:
     """Roughly, in instructions per vector."""
-    if isinstance(op, (*VIEWS, ir.Const, ir.Bitcast)):
+    if isinstance(op, (*VIEWS, ir.Const, ir.Arange, ir.Bitcast)):
         return 0
+    if isinstance(op, ir.Binary) and op.a.dtype.is_int and op.fn in ("div", "rem") and is_uniform(op.b):
+        return 2  # as part of an address it is a ramp, which only one lane computes
     if isinstance(op, ir.Unary | ir.Binary):
         return _COSTS.get(op.fn, 1)
     if isinstance(op, ir.Cast):
@@ -108,6 +111,14 @@ class Plan:
         demand = self._demands.get(value)
         return demand.last if demand else -1
 
+    def runs_loops(self, op: Op) -> bool:
+        """Does it work on tiles at its own position? Control flow does not count."""
+        if isinstance(op, ir.For | ir.While | ir.If):
+            return False
+        if op.results and op.result.shape:
+            return op.result in self.held
+        return any(x.shape for x in op.operands)
+
     def cone(self, value: Value, in_step: bool = True, root: Value | None = None) -> Iterator[tuple[Value, bool]]:
         """All that reading `value` reads, down to scalars and held tiles other than `root`, and whether in step."""
         seen, stack = set(), [(value, in_step)]
@@ -139,7 +150,9 @@ class Plan:
     def _estimate(self, op: Op) -> int:
         cost = own_cost(op)
         if isinstance(op, ir.BoxLoad) and memory_axis(op, self.layouts.runs) is None:
-            cost += CHEAP
+            cost += 2 if constant(op.strides[-1]) in (2, 3, 4) else CHEAP
+        if isinstance(op, ir.Broadcast) and op.x.shape and op.x.shape[self.layouts.axis(op.result)] == 1:
+            return 0  # computed once per row
         for x in op.operands:
             each = self._cost.get(x, 1) if x.shape else 0
             cost += 1 if each > CHEAP and self._users[x] > 1 else each  # that one is likely to be held

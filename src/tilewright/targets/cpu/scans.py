@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.llvm.emitter import Reg, lanes_of
 from tilewright.targets.cpu.buffers import Buffer
-from tilewright.targets.cpu.indices import Place
+from tilewright.targets.cpu.indices import Place, moved
 from tilewright.targets.cpu.nests import Nest, Sink, State
 from tilewright.targets.cpu.sinks import identity
-from tilewright.targets.cpu.tiles import Cursor, Tiles, moved
+from tilewright.targets.cpu.tiles import Cursor, Tiles
 
 
 def scan(tiles: Tiles, op: ir.Scan, buffers: Sequence[Buffer], lanes: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -9,9 +10,10 @@ from tilewright import ir
 from tilewright.ir import DType, Value
 from tilewright.llvm.emitter import Reg, lanes_of
 from tilewright.targets.cpu.buffers import Buffer
-from tilewright.targets.cpu.indices import Place, at
+from tilewright.targets.cpu.indices import Place, at, moved
+from tilewright.targets.cpu.memory import Addresses
 from tilewright.targets.cpu.nests import Sink, State
-from tilewright.targets.cpu.tiles import Cursor, Tiles, Zone, moved
+from tilewright.targets.cpu.tiles import Cursor, Tiles, Window, Zone
 
 
 class Fill(Sink):
@@ -21,16 +23,23 @@ class Fill(Sink):
         self.tiles, self.value, self.buffer, self.axis, self.shift = tiles, value, buffer, axis, shift
         self.padding: tuple[Reg, Reg] | None = None
         self._dead_value: Reg | None = None
+        self._dead_lanes = 1
 
     def step(self, place: Place, cursor: Cursor, state: State) -> State:
         data = self.tiles.read(self.value, place, cursor)
         self.tiles.put(self.buffer, moved(place, self.axis, place[self.axis].shifted(self.shift)), data)
+        if self.value.shape == self.buffer.shape:
+            cursor.filled[self.value] = self.buffer
         if cursor.zone is Zone.DEAD and cursor.sweeps(place[self.buffer.layout.axis]):
             self._dead_value = data if not lanes_of(data.type) and self.tiles.out.is_outside(data) else None
+            self._dead_lanes = len(place[self.buffer.layout.axis].offsets)
         return state
 
-    def pad(self, start: Reg) -> None:
-        self.padding = (start, self._dead_value) if self._dead_value else None
+    def pad(self, start: Reg, count: Reg, state: State) -> State:
+        out, extent = self.tiles.out, self.value.shape[self.buffer.layout.axis]
+        if self._dead_value and out.is_outside(start) and extent % self._dead_lanes == 0:
+            self.padding = start, self._dead_value
+        return state
 
 
 class Turn(Sink):
@@ -54,23 +63,31 @@ class Turn(Sink):
 
 
 class Write(Sink):
-    def __init__(self, tiles: Tiles, store: ir.BoxStore) -> None:
-        self.tiles, self.store = tiles, store
-        self._limit: Reg | None = None
+    """If the run-time flag `bypass` is set, whole aligned vectors go straight to memory, past the caches."""
+
+    def __init__(self, tiles: Tiles, store: ir.BoxStore, bypass: Reg | None) -> None:
+        self.tiles, self.store, self.bypass = tiles, store, bypass
+        self._window: Window | None = None
 
     def step(self, place: Place, cursor: Cursor, state: State) -> State:
         tiles, store = self.tiles, self.store
-        where = tiles.address(store, place, cursor)
-        live, high = tiles.liveness(store, place, cursor, where)
-        if cursor.zone is Zone.LIVE:
-            self._limit = high
-        if live.number != 0:
-            data = tiles.read(store.value, place, cursor)
-            tiles.memory.store(store.pointer.pointee, where, data, None if live.number else live)
+        data = tiles.read(store.value, place, cursor) if cursor.zone is not Zone.DEAD else None
+
+        def write(where: Addresses, mask: Reg | None) -> list[Reg]:
+            own = data or tiles.read(store.value, place, dataclasses.replace(cursor, known=dict(cursor.known)))
+            if self.bypass and mask is None and cursor.zone is Zone.LIVE:
+                tiles.memory.stream(store.pointer.pointee, where, own, self.bypass)
+            else:
+                tiles.memory.store(store.pointer.pointee, where, own, mask)
+            return []
+
+        _, window = tiles.touch(store, place, cursor, write)
+        if cursor.zone is Zone.LIVE and not (store.mask and cursor.assumes_values):
+            self._window = window
         return state
 
-    def limit(self) -> Reg | None:
-        return self._limit
+    def window(self) -> Window | None:
+        return self._window
 
 
 def identity(op: ir.Combining) -> float | None:
@@ -92,6 +109,7 @@ class ReduceAlong(Sink):
 
     def __init__(self, tiles: Tiles, op: ir.Reduce, buffers: Sequence[Buffer]) -> None:
         self.tiles, self.op, self.buffers, self.identity = tiles, op, buffers, identity(op)
+        self._dead_value: Reg | None = None
 
     def begin(self, lanes: int) -> State:
         arithmetic, out, lanes = self.tiles.arithmetic, self.tiles.out, lanes if lanes > 1 else 0
@@ -104,7 +122,11 @@ class ReduceAlong(Sink):
         tiles, out, op = self.tiles, self.tiles.out, self.op
         totals, lanes, count = state[: len(op.inputs)], lanes_of(state[0].type), len(place[op.axis].offsets)
         data = [tiles.read(x, place, cursor) for x in op.inputs]
-        if count < lanes:  # the end of the row, which is never its start
+        has_closed_form = self.identity is not None and op.simple_fn not in ("mul", "xor")
+        if cursor.zone is Zone.DEAD and has_closed_form and not lanes_of(data[0].type) and out.is_invariant(data[0]):
+            self._dead_value = data[0]
+            return state
+        if count < lanes:  # never the first step, unless there is an identity
             heads = tiles.combine(op, [out.part(total, 0, count) for total in totals], data)
             picks = [lanes + lane if lane < count else lane for lane in range(lanes)]
             merged = [
@@ -115,6 +137,23 @@ class ReduceAlong(Sink):
         if self.identity is not None:
             return combined
         return [*(out.choose(state[-1], a, b) for a, b in zip(combined, data, strict=True)), out.const("i1", 1)]
+
+    def pad(self, start: Reg, count: Reg, state: State) -> State:
+        """Takes in all the padding at once."""
+        if not self._dead_value or self.identity is None:
+            return state
+        tiles, out, dtype, value = self.tiles, self.tiles.out, self.op.inputs[0].dtype, self._dead_value
+        if self.op.simple_fn == "add":
+            arithmetic, wide = tiles.arithmetic, ir.f32 if dtype.is_float and dtype.bits < 32 else dtype
+            times = arithmetic.cast(count, ir.i64, wide) if dtype.is_float else out.resize(count, dtype.bits)
+            value = arithmetic.cast(
+                arithmetic.binary("mul", wide, arithmetic.cast(value, dtype, wide), times), wide, dtype
+            )
+        neutral = tiles.arithmetic.constant(self.identity, dtype)
+        value = out.select(out.icmp("sgt", count, 0), value, neutral)
+        lanes = lanes_of(state[0].type)
+        first_lane = out.shuffle(out.splat(value, lanes), out.splat(neutral, lanes), [0, *range(lanes + 1, 2 * lanes)])
+        return tiles.combine(self.op, state, [first_lane])
 
     def end(self, place: Place, state: State) -> None:
         tiles, out, op = self.tiles, self.tiles.out, self.op

@@ -5,20 +5,31 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tilewright import ir
-
 from tilewright.analysis.runs import Runs
-from tilewright.analysis.views import source_axes
 from tilewright.errors import InternalError, UnsupportedError
 from tilewright.ir import Op, Value
 from tilewright.llvm.emitter import Reg, lanes_of
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
 from tilewright.targets.cpu.buffers import Buffer
-from tilewright.targets.cpu.indices import Index, Place, add_offsets, at, counts_up, flattened, reshaped, stretched
+from tilewright.targets.cpu.indices import (
+    Index,
+    Place,
+    add_offsets,
+    at,
+    counts_up,
+    flattened,
+    lane_axis,
+    moved,
+    reshaped,
+    stretched,
+)
 from tilewright.targets.cpu.layouts import Hold
 from tilewright.targets.cpu.memory import Addresses, Memory
+from tilewright.targets.cpu.ramps import Ramp, Wrap, ramp
 
 
 class Zone(enum.Enum):
@@ -29,6 +40,14 @@ class Zone(enum.Enum):
     DEAD = "none holds"
 
 
+class Window(NamedTuple):
+    """The indices of the innermost loop at which something is live: from `low` up to `high`, if `gate` holds."""
+
+    high: Reg
+    low: Reg | None = None
+    gate: Reg | None = None
+
+
 @dataclasses.dataclass
 class Cursor:
     """One copy of a loop's body. Code that relies on its zone reports the bounds that it took for granted."""
@@ -36,8 +55,9 @@ class Cursor:
     zone: Zone = Zone.EDGE
     index: Reg | None = None  # of the innermost loop, whose lanes count up from it
     extent: int = 0
-    lows: list[Reg] = dataclasses.field(default_factory=list)
-    highs: list[Reg] = dataclasses.field(default_factory=list)
+    windows: list[Window] = dataclasses.field(default_factory=list)
+    assumes_values: bool = False  # is any value here what it is only because of the zone?
+    filled: dict[Value, Buffer] = dataclasses.field(default_factory=dict)  # by earlier sinks, at this place
     known: dict[tuple[object, ...], Reg] = dataclasses.field(default_factory=dict)
 
     def sweeps(self, index: Index) -> bool:
@@ -79,7 +99,7 @@ class Tiles:
         terms = list(zip(place, buffer.strides, strict=True))
         if panel := buffer.layout.panel:
             which, column = place[-1].divided(panel, self.out)
-            terms[-1:] = [(which, panel * buffer.shape[-2]), (column, 1)]
+            terms[-1:] = [(which, panel * buffer.stored_shape[-2]), (column, 1)]
         return self._addresses(self.start_of(buffer), buffer.element.size, terms)
 
     def fetch(self, buffer: Buffer, place: Place, stable: bool = False) -> Reg:
@@ -98,6 +118,8 @@ class Tiles:
         if found is None:
             if buffer := self.buffers.get(value):
                 found = self._read_buffer(buffer, place, cursor)
+            elif buffer := cursor.filled.get(value):
+                found = self.fetch(buffer, place)
             else:
                 assert value.op is not None
                 found = self.compute(value.op, place, cursor)
@@ -106,8 +128,9 @@ class Tiles:
 
     def _read_buffer(self, buffer: Buffer, place: Place, cursor: Cursor) -> Reg:
         if buffer.padding and cursor.sweeps(index := place[buffer.layout.axis]):
-            cursor.highs.append(buffer.padding[0] - index.offsets[0])
+            cursor.windows.append(Window(buffer.padding[0] - index.offsets[0]))
             if cursor.zone is Zone.DEAD:
+                cursor.assumes_values = True
                 return buffer.padding[1]
         return self.fetch(buffer, place, stable=True)
 
@@ -116,7 +139,7 @@ class Tiles:
         match op:
             case ir.Const():
                 return self.arithmetic.constant(op.value, op.result.dtype)
-            case ir.Compare() if cursor.zone is Zone.DEAD and (known := self._beyond_bound(op, place, cursor)):
+            case ir.Compare() if cursor.zone is not Zone.EDGE and (known := self._as_bound(op, place, cursor)):
                 return known
             case ir.Elementwise():
                 return self.apply(op, [self.read(x, place, cursor) for x in op.operands])
@@ -159,6 +182,8 @@ class Tiles:
             return self.out.choose(*args)
         if isinstance(op, ir.Const):
             return self.arithmetic.constant(op.value, op.result.dtype)
+        if isinstance(op, ir.Binary) and op.fn == "and" and op.a.dtype.is_bool:
+            return self._all(args)
         return self.arithmetic.apply(op, self.out.matched(*args))
 
     def _join(self, op: ir.Concat, place: Place, cursor: Cursor) -> Reg:
@@ -187,52 +212,105 @@ class Tiles:
                 raise UnsupportedError(f"the CPU cannot run `{op.mnemonic}` inside a combining function", op.span)
         return [get(value) for value in block.yields]
 
-    # ---- Comparisons that bound the loop
+    # ---- Ramps
 
-    def _beyond_bound(self, op: ir.Compare, place: Place, cursor: Cursor) -> Reg | None:
-        """In the dead zone, the outcome of comparing something that counts up along the loop with something fixed."""
-        if op.fn in ("eq", "ne") or op.a.element is not ir.i32 or len(place) == 0:
+    def _ramp(self, value: Value, axis: int, cursor: Cursor) -> Ramp | None:
+        return ramp(value, axis, lambda x: x in self.buffers or x in cursor.filled)
+
+    def _as_bound(self, op: ir.Compare, place: Place, cursor: Cursor) -> Reg | None:
+        """What the zone tells of comparing something that counts up along the loop with something fixed."""
+        axis = lane_axis(place)
+        if op.fn in ("eq", "ne") or op.a.element is not ir.i32 or axis is None or not cursor.sweeps(place[axis]):
             return None
-        axes = [axis for axis, index in enumerate(place) if not index.is_uniform]
-        if len(axes) != 1 or not cursor.sweeps(place[axes[0]]):
+        ramps = self._ramp(op.a, axis, cursor), self._ramp(op.b, axis, cursor)
+        if ramps not in ((Ramp(1), Ramp(0)), (Ramp(0), Ramp(1))):
             return None
-        slopes = _slope(op.a, axes[0]), _slope(op.b, axes[0])
-        if slopes not in ((1, 0), (0, 1)):
-            return None
-        out, first = self.out, moved(place, axes[0], at(self.out.i64(place[axes[0]].offsets[0])))
-        rising, fixed = (out.resize(self.read(x, first, cursor), 64, True) for x in (op.a, op.b)[:: slopes[0] or -1])
+        left_rises = ramps[0] == Ramp(1)
+        turns_true = (op.fn in ("gt", "ge")) == left_rises
+        if turns_true and cursor.zone is Zone.LIVE:
+            return None  # it is true from the start as often as not, which would leave the zone empty
+        out, first = self.out, moved(place, axis, at(self.out.i64(place[axis].offsets[0])))
+        a, b = (out.resize(self.read(x, first, cursor), 64, True) for x in (op.a, op.b))
+        rising, fixed = (a, b) if left_rises else (b, a)
         if not (out.is_invariant(rising) and out.is_invariant(fixed)):
             return None
-        rises_into_truth = (op.fn in ("gt", "ge")) == (slopes[0] == 1)
-        threshold = fixed - rising + int((op.fn in ("gt", "lt")) == rises_into_truth)
-        wraps = out.icmp("sgt", rising, ir.i32.highest - cursor.extent)
-        cursor.highs.append(out.select(wraps, out.i64(cursor.extent), threshold))
-        return out.const("i1", rises_into_truth)
+        turn = fixed - rising + int((op.fn in ("gt", "lt")) == turns_true)
+        overflows = out.icmp("sgt", rising, ir.i32.highest - cursor.extent)
+        is_dead = cursor.zone is Zone.DEAD
+        cursor.windows.append(Window(out.select(overflows, out.i64(cursor.extent * is_dead), turn)))
+        cursor.assumes_values = True
+        return out.const("i1", turns_true == is_dead)
+
+    def _stays_straight(self, wrap: Wrap, place: Place, lanes: int, cursor: Cursor) -> Reg:
+        """Does no lane after the one at `place` wrap around?"""
+        out, op, reach = self.out, wrap.op, wrap.slope * (lanes - 1)
+        own = tuple([at(out.i64(0)) if axis is None else place[axis] for axis in wrap.axes])
+        own = stretched(own, op.a.shape, out)
+        dividend, divisor = self.read(op.a, own, cursor), self.read(op.b, own, cursor)
+        remainder = self.arithmetic.binary("rem", op.a.dtype, dividend, divisor)
+        fits = out.icmp("ule", dividend, (1 << op.a.dtype.bits - 1) - 1 - reach)
+        return fits & out.icmp("sgt", divisor, 0) & out.icmp("slt", remainder + reach, divisor)
 
     # ---- Global memory
 
-    def address(self, access: ir.BoxAccess, place: Place, cursor: Cursor) -> Addresses:
-        out, pointer = self.out, access.pointer
-        terms: list[tuple[Index, Reg | int]] = [
-            (index, self.scalars[stride]) for index, stride in zip(place, access.strides, strict=True) if stride
-        ]
-        own = list(stretched(place, pointer.shape, out))
-        for axis, index in enumerate(own):
-            lanes = len(index.offsets)
-            if lanes > 1 and not lanes_of(index.base.type) and counts_up(index.offsets):
-                run = self.runs.along(pointer, axis)
-                group = max(run.contiguity, run.constancy)
-                if group >= lanes and group % lanes == index.multiple % lanes == index.offsets[0] % lanes == 0:
-                    own[axis] = Index(index.base, index.offsets[:1], index.multiple)  # one lane tells them all
-                    terms.append((at(out.i64(0), range(lanes)), int(run.contiguity > run.constancy)))
-        base = out.as_pointer(self.read(pointer, tuple(own), cursor))
-        return self._addresses(base, pointer.pointee.size, terms)
+    def _strided(self, access: ir.BoxAccess, place: Place, base: Reg, steps: Sequence[int] = (0,)) -> Addresses:
+        """`steps` are what the pointer tile adds to `base` in each lane."""
+        terms: list[tuple[Index, Reg | int]] = [(at(self.out.i64(0), steps), 1)]
+        terms += [(index, self.scalars[stride]) for index, stride in zip(place, access.strides, strict=True) if stride]
+        return self._addresses(self.out.as_pointer(base), access.pointer.pointee.size, terms)
 
-    def liveness(self, access: ir.BoxAccess, place: Place, cursor: Cursor, where: Addresses) -> tuple[Reg, Reg | None]:
-        """Which lanes are live, as far as the zone does not tell, and the loop index from which none is, if any."""
-        out, high = self.out, None
+    def address(self, access: ir.BoxAccess, place: Place, cursor: Cursor) -> Addresses:
+        own = stretched(place, access.pointer.shape, self.out)
+        return self._strided(access, place, self.read(access.pointer, own, cursor))
+
+    def _shortcut(self, access: ir.BoxAccess, place: Place, cursor: Cursor) -> tuple[Addresses, Reg] | None:
+        """The addresses as the first lane of the pointer tile gives them, and the condition on which they are right."""
+        out, pointer = self.out, access.pointer
+        own = stretched(place, pointer.shape, out)
+        axis = lane_axis(own)
+        if axis is None:
+            return None
+        index, run, holds = own[axis], self.runs.along(pointer, axis), out.const("i1", 1)
+        lanes, first = len(index.offsets), moved(own, axis, index.first)
+        if max(run.contiguity, run.constancy) % lanes == index.multiple % lanes == index.offsets[0] % lanes == 0:
+            slope = int(run.contiguity > run.constancy)
+        elif (found := self._ramp(pointer, axis, cursor)) and all(wrap.is_rare(lanes) for wrap in found.wraps):
+            slope = found.slope
+            for wrap in found.wraps:
+                holds &= self._stays_straight(wrap, first, lanes, cursor)
+        else:
+            return None
+        return self._strided(access, place, self.read(pointer, first, cursor), [slope * k for k in range(lanes)]), holds
+
+    def touch(
+        self, access: ir.BoxAccess, place: Place, cursor: Cursor, act: Callable[[Addresses, Reg | None], list[Reg]]
+    ) -> tuple[list[Reg] | None, Window | None]:
+        """Calls `act` with the addresses and the mask, unless no lane is live."""
+        out = self.out
+        where, holds = self._shortcut(access, place, cursor) or (
+            self.address(access, place, cursor),
+            out.const("i1", 1),
+        )
+        live, window = self._liveness(access, place, cursor, where)
+        if live.number == 0:
+            return None, window
+        mask, lanes = None if live.number else live, max(len(index.offsets) for index in place)
+        if holds.number == -1:
+            return act(where, mask), window
+
+        def side(quick: bool) -> list[Reg]:
+            inner = dataclasses.replace(cursor, known=dict(cursor.known), assumes_values=True)
+            return [out.splat(x, lanes) for x in act(where if quick else self.address(access, place, inner), mask)]
+
+        return out.branch(holds, lambda: side(True), lambda: side(False)), window
+
+    def _liveness(
+        self, access: ir.BoxAccess, place: Place, cursor: Cursor, where: Addresses
+    ) -> tuple[Reg, Window | None]:
+        """Which lanes are live, as far as the zone does not tell, and the window that the zone stands for, if any."""
+        out, window = self.out, None
         swept = next((axis for axis, index in enumerate(place) if cursor.sweeps(index)), None)
-        if not where.lanes:  # the access could be hoisted out of its zone
+        if not where.lanes and out.is_invariant(where.pointer):  # the access could be hoisted out of its zone
             swept = None
         conditions = []
         for axis, index in enumerate(place):
@@ -246,12 +324,13 @@ class Tiles:
             lower, upper, shift = access.lower[swept], access.upper[swept], place[swept].offsets[0]
             if gates or lower or upper:
                 high = out.resize(self.scalars[upper], 64) - shift if upper else out.i64(cursor.extent)
-                cursor.highs.append(high := out.select(self._all(gates), high, 0))
-                cursor.lows += [out.resize(self.scalars[lower], 64) - shift] if lower else []
+                window = Window(high, out.resize(self.scalars[lower], 64) - shift if lower else None, self._all(gates))
+                cursor.windows.append(window)
                 if cursor.zone is Zone.DEAD:
-                    return out.const("i1", 0), high
+                    cursor.assumes_values = True
+                    return out.const("i1", 0), window
                 conditions = [c for c in conditions if c not in gates]
-        return self._all(conditions), high
+        return self._all(conditions), window
 
     def _all(self, conditions: Sequence[Reg]) -> Reg:
         out = self.out
@@ -261,33 +340,14 @@ class Tiles:
         return functools.reduce(lambda a, b: out.arith("and", *out.matched(a, b)), ordered)
 
     def _load(self, op: ir.BoxLoad, place: Place, cursor: Cursor) -> Reg:
-        where = self.address(op, place, cursor)
-        live, _ = self.liveness(op, place, cursor, where)
-        # In the dead zone an address may come from a fill value that no real lane has, so its load stays in the loop.
-        stable = not where.lanes and not op.volatile and cursor.zone is not Zone.DEAD
-        if live.number == -1:
-            return self.memory.load(op.pointer.pointee, where, stable=stable)
-        other = self.read(op.other, place, cursor) if op.other else self.arithmetic.constant(0, op.pointer.pointee)
-        return other if live.number == 0 else self.memory.load(op.pointer.pointee, where, live, other, stable)
+        dtype = op.pointer.pointee
+        other = self.read(op.other, place, cursor) if op.other else self.arithmetic.constant(0, dtype)
 
+        def load(where: Addresses, mask: Reg | None) -> list[Reg]:
+            # An address that rests on the zone may be one that no real lane has, so its load stays in the loop.
+            is_fixed = all(index.is_uniform for index in stretched(place, op.pointer.shape, self.out))
+            stable = is_fixed and not where.lanes and not op.volatile and not cursor.assumes_values
+            return [self.memory.load(dtype, where, mask, other, stable)]
 
-def moved(place: Place, axis: int, index: Index) -> Place:
-    return (*place[:axis], index, *place[axis + 1 :])
-
-
-def _slope(value: Value, axis: int, depth: int = 6) -> int | None:
-    """By how much an integer tile grows with each step along `axis`, if that is a constant."""
-    op = value.op
-    if not value.shape or value.shape[axis] == 1 or isinstance(op, ir.Const):
-        return 0
-    if isinstance(op, ir.Arange):
-        return 1
-    if not depth or op is None:
-        return None
-    if (axes := source_axes(op)) is not None:
-        source = axes[axis]
-        return 0 if source is None else _slope(op.operands[0], source, depth)
-    if isinstance(op, ir.Binary) and op.fn in ("add", "sub"):
-        a, b = _slope(op.a, axis, depth - 1), _slope(op.b, axis, depth - 1)
-        return None if a is None or b is None else a + b if op.fn == "add" else a - b
-    return _slope(op.x, axis, depth - 1) if isinstance(op, ir.Hint) else None
+        data, _ = self.touch(op, place, cursor, load)
+        return data[0] if data else other

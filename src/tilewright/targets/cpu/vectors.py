@@ -26,6 +26,7 @@ class _Region:
 class VectorEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
+        self.effects = 0  # how many instructions so far have any
         self._regions: list[_Region] = []
         self._starts: list[int] = []  # the number of each open region's first value
         self._hoisted: dict[str, int] = {}  # the depth of each value that was moved, by its number
@@ -72,6 +73,10 @@ class VectorEmitter(Emitter):
             self._hoisted[found.ref[2:]] = depth
             region.before.append(f"{found.ref} = {text}")
         return found
+
+    def effect(self, type: str, text: str) -> Reg:
+        self.effects += 1
+        return super().effect(type, text)
 
     def promise(self) -> Reg:
         """An i64 for use in the innermost region, whose value `keep` gives later."""

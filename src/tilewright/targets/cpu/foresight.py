@@ -1,0 +1,57 @@
+"""Computes scalars ahead of their place in the program: those of the next trip or program, and later ones of this.
+
+Only pure arithmetic is repeated. What comes from memory or from a branch must have been computed already.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright import ir
+from tilewright.ir import Op, Value
+from tilewright.llvm.emitter import Reg
+from tilewright.targets.cpu.plan import VIEWS
+from tilewright.targets.cpu.tiles import Tiles
+
+_LONGEST = 100  # ops that are worth repeating for one value
+
+_REPEATABLE = (ir.Elementwise, ir.Const, ir.ProgramId, ir.NumPrograms, ir.Arange, *VIEWS)
+
+
+def sources(value: Value, stops: Callable[[Value], bool] = lambda value: False) -> set[Value] | None:
+    """The values that `value` is pure arithmetic of, with the program ids among them. None if the way is too long."""
+    found, seen, stack = set(), {value}, [value]
+    while stack:
+        current = stack.pop()
+        op = current.op
+        leaves_tile = op is not None and not current.shape and any(x.shape for x in op.operands)
+        if not isinstance(op, _REPEATABLE) or isinstance(op, ir.ProgramId) or leaves_tile or stops(current):
+            found.add(current)
+        else:
+            stack += [x for x in op.operands if x not in seen]
+            seen.update(op.operands)
+        if len(seen) > _LONGEST:
+            return None
+    return found
+
+
+class Foresight(dict[Value, Reg]):
+    """Scalars, computed when asked for. `given` tells those that are not to be worked out from their operands."""
+
+    def __init__(self, tiles: Tiles, given: Callable[[Value], Reg | None]) -> None:
+        super().__init__()
+        self.tiles, self.given = tiles, given
+
+    def __missing__(self, value: Value) -> Reg:
+        found = self.given(value)
+        if found is None:
+            op: Op | None = value.op
+            assert op is not None
+            found = self.tiles.apply(op, [self[x] for x in op.operands])
+        self[value] = found
+        return found
+
+
+def present(tiles: Tiles) -> Foresight:
+    """The scalars of this trip, computed or not."""
+    return Foresight(tiles, tiles.scalars.get)
