@@ -179,6 +179,16 @@ def test_a_global_is_never_stale(read, change):
     assert stored(kernel) == 2
 
 
+def test_a_variable_hides_a_global_of_its_name():
+    namespace = load(
+        "x = 5\n@tw.jit\ndef kernel(out):\n    x = 1\n    tl.store(out, x)\n@tw.jit\ndef early(out): x += 1"
+    )
+    key, namespace["x"] = namespace["kernel"].cache_key, np.ones(3)
+    assert namespace["kernel"].cache_key == key
+    with pytest.raises(CompilationError, match="`x` is not defined"):
+        stored(namespace["early"])
+
+
 def test_a_closure_is_never_stale():
     @tw.jit
     def kernel(out):

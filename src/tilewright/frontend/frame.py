@@ -118,5 +118,5 @@ class Frame:
         if cell is not None:
             with contextlib.suppress(ValueError):
                 return cell.cell_contents
-        value = self.function.__globals__.get(name, ABSENT)
+        value = self.function.__globals__.get(name, ABSENT) if self.function.sees_global(name) else ABSENT
         return vars(builtins).get(name, ABSENT) if value is ABSENT else value

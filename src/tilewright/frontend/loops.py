@@ -239,7 +239,7 @@ def for_loop(frame: Frame, node: ast.For, run: Run) -> None:
     build, name = frame.build, node.target.id
     start, stop, step = _bounds(frame, iterable)
     earlier = frame.scope.pop(name, ABSENT)
-    if is_read_after(frame.function.definition, node, name):
+    if name in (frame.carried or ()) or is_read_after(frame.function.definition, node, name):
         frame.scope[name] = earlier if isinstance(earlier, tensor) and earlier.type == start.type else start
     loop, index = _Loop(frame, node, run), ir.Value(start.handle.type, None, name)
     body = loop.compile_body([lambda: frame.scope.update({name: tensor(build, index)}), *node.body])

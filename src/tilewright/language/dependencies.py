@@ -160,6 +160,10 @@ class Dependencies:
             data = value.tobytes()
             self.note(str(getattr(value, "dtype", "")), getattr(value, "shape", ()), hashlib.sha256(data).digest())
             self.probes.append(lambda: value.tobytes() == data)
+        elif hasattr(value, "data_ptr") and hasattr(value, "_version"):  # a PyTorch tensor, which may be on a device
+            version = value._version
+            self.note(os.urandom(16))
+            self.probes.append(lambda: value._version == version)
         elif _is_stable(type(value).__module__) and " at 0x" not in repr(value) and not _is_namespace(value):
             self.note(repr(value))
         else:

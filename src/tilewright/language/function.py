@@ -6,16 +6,17 @@ import ast
 import dataclasses
 import functools
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright.errors import CompilationError, Span
 from tilewright.language import dtypes
-from tilewright.language.builtin import find_context
-from tilewright.language.constants import unwrap
+from tilewright.language.builtin import Builtin, find_context
+from tilewright.language.constants import constexpr, unwrap
 from tilewright.language.dependencies import Dependencies, Traceable
-from tilewright.language.source import Source, parse, read_source
+from tilewright.language.source import Source, read_source
 
 _PYTHON_TYPES = {"int": "i32", "float": "fp32"}
 
@@ -87,6 +88,8 @@ class TileFunction(Traceable):
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self._dependencies: Dependencies | None = None
+        # Errors in a function of the language itself are reported at the user's call.
+        self.in_library = self.__globals__.get("__name__", "").startswith("tilewright.language.")
         if not self.in_library:
             self.source = read_source(inner)  # now, because the user may edit the file while the program runs
 
@@ -101,11 +104,6 @@ class TileFunction(Traceable):
                 hint=f"to launch it, give a grid: {self.__name__}[(1,)](...)",
             )
         return build.call(self, *args, **kwargs)
-
-    @property
-    def in_library(self) -> bool:
-        """Is it part of the language? Errors inside it are then reported at the user's call."""
-        return self.__globals__.get("__name__", "").startswith("tilewright.language.")
 
     @functools.cached_property
     def source(self) -> Source:
@@ -128,7 +126,7 @@ class TileFunction(Traceable):
 
     @property
     def definition(self) -> ast.FunctionDef:
-        return parse(self.source)
+        return self.source.tree
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -168,11 +166,18 @@ class TileFunction(Traceable):
             found.note(self.__globals__["__name__"], self.__qualname__)
             return
         found.bindings.append((vars(self), "source", self.source))
-        found.note(self.source.text)
+        found.note(self.source.text, os.path.basename(self.file), self.source.first_line)  # assertions cite their line
         for parameter in self.signature.parameters.values():
             if parameter.default is not parameter.empty:
                 found.add(parameter.default)
-        found.add_reads(self.source.outside_reads(), self.__globals__ or {}, self.cells)
+        visible = [path for path in self.source.dotted_names if self.sees_global(path[0])]
+        found.add_reads(visible, self.__globals__ or {}, self.cells)
+
+    def sees_global(self, name: str) -> bool:
+        """A variable hides a global of its name, such as a script's own `x`. Triton lets marked constants through."""
+        if name not in self.source.variables:
+            return True
+        return isinstance((self.__globals__ or {}).get(name), constexpr | dtypes.dtype | Traceable | Builtin)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cells": {}, "_dependencies": None}

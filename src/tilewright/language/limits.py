@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -31,11 +32,19 @@ def check_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
+def _lock() -> threading.RLock:
+    """A lock that a forked child never inherits from another thread."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
 class _RecursionLimit:
     """The recursion limit belongs to the process, so the last thread to leave puts it back."""
 
     def __init__(self) -> None:
-        self.lock, self.users, self.usual = threading.RLock(), 0, 0
+        self.lock, self.users, self.usual = _lock(), 0, 0
 
     @contextlib.contextmanager
     def raised(self) -> Iterator[None]:
@@ -54,3 +63,4 @@ class _RecursionLimit:
 
 
 deep_recursion = _RecursionLimit().raised
+one_parser = _lock()  # some releases of Python count `ast.parse`'s depth in one place for all threads

@@ -85,6 +85,9 @@ def load(
 
     A block pointer takes the axes to check, and "zero" or "nan" as padding, in place of `mask` and `other`.
     """
+    if isinstance(boundary_check, str):  # Triton 3.9 has no block pointers, so its later parameters come earlier
+        shifted = boundary_check, padding_option or eviction_policy, cache_modifier or volatile
+        return load.body(build, pointer, mask, other, (), "", *shifted)
     if isinstance(pointer, BlockPointer):
         if mask is not None or other is not None:
             raise CompilationError("a load through a block pointer takes `boundary_check`, not `mask` or `other`")
@@ -114,6 +117,8 @@ def store(
     eviction_policy: Any = "",
 ) -> None:
     """Writes `value`, converted to the pointer's element type, where `mask` holds."""
+    if isinstance(boundary_check, str):  # as for `load`
+        boundary_check, cache_modifier, eviction_policy = (), boundary_check, cache_modifier or eviction_policy
     if isinstance(pointer, BlockPointer):
         if mask is not None:
             raise CompilationError("a store through a block pointer takes `boundary_check`, not `mask`")

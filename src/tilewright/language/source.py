@@ -12,9 +12,9 @@ import tokenize
 import types
 
 from tilewright.errors import CompilationError, Span
-from tilewright.language.limits import deep_recursion
+from tilewright.language.limits import deep_recursion, one_parser
 
-_DEF = re.compile(r"[ \t\f]*(async\s+)?def\s")
+_DEF = r"[ \t\f]*(async\s+)?def\s+"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +25,9 @@ class Source:
     file: str
     first_line: int
     margins: tuple[int, ...] = ()  # how many characters were taken off the front of each line
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Source, (self.text, self.file, self.first_line, self.margins)
 
     def replaced(self, text: str) -> Source:
         return dataclasses.replace(self, text=text)
@@ -54,7 +57,7 @@ class Source:
     @functools.cached_property
     def tree(self) -> ast.FunctionDef:
         try:
-            with deep_recursion():
+            with deep_recursion(), one_parser:
                 body = ast.parse(self.text).body
         except SyntaxError as error:
             column = (error.offset or 1) - 1
@@ -71,8 +74,15 @@ class Source:
         return Span(self.file, self.first_line, text=self.lines[0])
 
     @functools.cached_property
-    def _outside_reads(self) -> list[tuple[str, ...]]:
-        arguments = {node.arg for node in ast.walk(self.tree.args) if isinstance(node, ast.arg)}
+    def variables(self) -> frozenset[str]:
+        """The names that the body assigns."""
+        nodes = ast.walk(self.tree)
+        return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+
+    @functools.cached_property
+    def dotted_names(self) -> list[tuple[str, ...]]:
+        """Every name in the body that is not a parameter, with the attributes that follow it."""
+        parameters = {node.arg for node in ast.walk(self.tree.args) if isinstance(node, ast.arg)}
         paths: dict[tuple[str, ...], None] = {}
         pending: list[ast.AST] = list(self.tree.body)
         while pending:
@@ -82,36 +92,28 @@ class Source:
                 node = node.value
             if not isinstance(node, ast.Name):
                 pending.extend(ast.iter_child_nodes(node))
-            elif node.id not in arguments:
+            elif node.id not in parameters:
                 paths[node.id, *reversed(attributes)] = None
         return list(paths)
-
-    def outside_reads(self) -> list[tuple[str, ...]]:
-        """Every dotted name in the body that may refer to something outside the function."""
-        return self._outside_reads
-
-
-def parse(source: Source) -> ast.FunctionDef:
-    return source.tree
 
 
 def read_source(fn: types.FunctionType) -> Source:
     code = fn.__code__
     linecache.checkcache(code.co_filename)
     lines = linecache.getlines(code.co_filename, fn.__globals__)[code.co_firstlineno - 1 :]
+    named = re.compile(rf"{_DEF}{re.escape(code.co_name) if code.co_name.isascii() else ''}")
+    skipped = next((row for row, line in enumerate(lines) if named.match(line)), len(lines))  # the decorators
     try:
-        block = inspect.getblock(lines) if lines else []
+        block = inspect.getblock(lines[skipped:]) if skipped < len(lines) else []
     except (tokenize.TokenError, SyntaxError):
         block = []
-    named = re.compile(rf"{_DEF.pattern}\s*{re.escape(code.co_name) if code.co_name.isascii() else ''}")
-    skipped = next((row for row, line in enumerate(block) if named.match(line.lstrip("\ufeff"))), None)
-    if skipped is None:
+    if not block:
         raise CompilationError(
             f"Python has kept no source for {fn.__name__}(), which was defined in {code.co_filename}",
             hint="kernels are compiled from their text: define them in a file or a notebook cell, "
             "not with `exec`, `python -c` or standard input",
         )
-    text, margins = _dedent([line.lstrip("\ufeff").rstrip("\r\n") + "\n" for line in block[skipped:]])
+    text, margins = _dedent([line.rstrip("\r\n") + "\n" for line in block])
     return Source(text, code.co_filename, code.co_firstlineno + skipped, margins)
 
 

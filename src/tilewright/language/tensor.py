@@ -41,11 +41,7 @@ class tensor:
     def known(self) -> int | float | None:
         """The number in a scalar that is certain to hold just that one, such as `n` after `n = 16`."""
         op = self.handle.op
-        return (
-            op.value
-            if isinstance(op, ir.Const) and not op.type.shape and self.dtype.ir.is_float == (self.dtype.rank == 2)
-            else None
-        )
+        return op.value if isinstance(op, ir.Const) and not op.type.shape and not self.dtype.is_fp8() else None
 
     def derive(self, op: ir.Op) -> tensor:
         """The result of `op`, which has this tensor's element type."""
@@ -54,8 +50,10 @@ class tensor:
     def __repr__(self) -> str:
         return str(self.type)
 
-    def __bool__(self) -> NoReturn:
-        raise CompilationError(f"a run-time value ({self}) is used where a compile-time truth value is needed")
+    def __bool__(self) -> bool:
+        if self.known is None:
+            raise CompilationError(f"a run-time value ({self}) is used where a compile-time truth value is needed")
+        return bool(self.known)
 
     def __iter__(self) -> NoReturn:
         raise CompilationError(
