@@ -108,7 +108,9 @@ def bessel_problems(order: int) -> dict[str, Problem]:
             envelope,
             centred=True,
         ),
-        f"HANKEL_P{order}": Problem("Hankel's P, in 1 / x^2", lambda z: hankel(order, z).real, far),
+        f"HANKEL_P{order}": Problem(
+            "Hankel's P less 1, in 1 / x^2", lambda z: hankel(order, z).real - 1, far, lambda z: 1
+        ),
         f"HANKEL_Q{order}": Problem(
             "x times Hankel's Q, in 1 / x^2", lambda z: hankel(order, z).imag / mp.sqrt(z), far, mp.sqrt
         ),

@@ -32,7 +32,7 @@ class Case(NamedTuple):
 def random(device: str, *shape: int, order: tuple[int, ...] | None = None) -> torch.Tensor:
     """float16 on a GPU and float32 on a CPU. `order` lists the axes from the slowest in memory to the fastest."""
     dtype = torch.float32 if device == "cpu" else torch.float16
-    return torch.empty_permuted(shape, order or range(len(shape)), dtype=dtype, device=device).normal_()
+    return torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=dtype, device=device).normal_()
 
 
 # ---- C = A B^T, as M x N x K
@@ -103,9 +103,8 @@ def vendor_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: 
 
 def attention(device: str, heads: int, length: int, dim: int, causal: bool, backward: bool) -> Contest:
     inputs = [random(device, 2, heads // 2, length, dim).requires_grad_(backward) for _ in range(3)]
-    calls: list[Callable[[], Any]] = [
-        functools.partial(fn, *inputs, causal) for fn in (kernels.attention, vendor_attention)
-    ]
+    q, k, v = inputs
+    calls = [lambda: kernels.attention(q, k, v, causal), lambda: vendor_attention(q, k, v, causal)]
     if backward:
         upstream = torch.randn_like(inputs[0])
         calls = [functools.partial(torch.autograd.grad, call(), inputs, upstream, retain_graph=True) for call in calls]
@@ -114,12 +113,8 @@ def attention(device: str, heads: int, length: int, dim: int, causal: bool, back
 
 
 def decoding(device: str, batch: int, length: int) -> Contest:
-    """32 query heads share 8 key heads. The baseline copies the keys, which moves as many bytes as reading the cache."""
-    q, k, v = (
-        random(device, batch, 32, 128),
-        random(device, batch, 8, length, 128),
-        random(device, batch, 8, length, 128),
-    )
+    """32 query heads share 8 key heads. The baseline copies the keys, which moves as many bytes as the cache has."""
+    q, (k, v) = random(device, batch, 32, 128), random(device, 2, batch, 8, length, 128)
     spare = torch.empty_like(k)
 
     def expected() -> torch.Tensor:

@@ -25,8 +25,9 @@ def far_pair(x: tensor, order: int) -> tuple[tensor, tensor]:
     t = 1 / x
     p = polynomial(t * t, fit.HANKEL_P1 if order else fit.HANKEL_P0)
     q = polynomial(t * t, fit.HANKEL_Q1 if order else fit.HANKEL_Q0) * t
-    height = div_rn(1 / math.sqrt(math.pi), sqrt_rn(x))
-    first, second = fma(p, wave_cos, -q * wave_sin) * height, fma(p, wave_sin, q * wave_cos) * height
+    root = 2 * sqrt_rn(x * (math.pi / 4))
+    first = div_rn(wave_cos + fma(p, wave_cos, -q * wave_sin), root)
+    second = div_rn(wave_sin + fma(p, wave_sin, q * wave_cos), root)
     return where(x == INF, 0.0, first), where(x == INF, 0.0, second)
 
 
