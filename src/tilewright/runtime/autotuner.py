@@ -152,7 +152,7 @@ class Autotuner(KernelInterface):
         arrays = [value for value in named.values() if type(value) not in _NO_DTYPE and hasattr(value, "dtype")]
         dtypes = [array.dtype for array in arrays]
         target, place = kwargs.get("target"), getattr(arrays[0], "device", None) if arrays else None
-        where = target if type(target) is str else None, place if type(place).__hash__ else str(place)
+        where = target if type(target) is str else None, str(place) if type(place).__hash__ is None else place
         return (*values, *dtypes, where), values, dtypes
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:

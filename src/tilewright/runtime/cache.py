@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from tilewright.runtime import environment
+from tilewright.runtime import environment, forking
 
 T = TypeVar("T")
 
@@ -88,6 +88,7 @@ def exclusive(key: str) -> Iterator[None]:
     """Keeps other threads and processes from working on `key` at the same time, where that is possible."""
     import filelock
 
+    forking.go_first(after="filelock")
     folder = environment.cache_directory() / LOCKS
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):  # a Timeout is an OSError

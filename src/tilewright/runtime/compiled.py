@@ -55,10 +55,15 @@ _loading = threading.RLock()
 class CompiledKernel:
     """One specialisation of a kernel, for one target. `kernel[grid](*args)` launches it, constexprs included."""
 
-    def __init__(self, src: ASTSource, target: str, options: Options, settings: Settings) -> None:
+    def __init__(
+        self, src: ASTSource, target: str, options: Options, settings: Settings, device: Device | None = None
+    ) -> None:
         """`target` is a name that a launch could be given: "sim:sm_90" compiles for sm_90 and runs simulated."""
+        if device is None and (target == "cpu" or target.startswith("sim:")):
+            device = devices.open_device(HOST, target)
         self.src, self.target, self.options, self.settings = src, target, options, settings
-        self.hash, self.interface, self.binary = compiler.build(src, target.removeprefix("sim:"), options, settings)
+        adjusted = device.adjust(options) if device else options
+        self.hash, self.interface, self.binary = compiler.build(src, target.removeprefix("sim:"), adjusted, settings)
         binary = self.binary
         self.name = src.name if binary.target == "cpu" else binary.name  # all CPU kernels share one symbol
         self.kernel, self.remarks = binary.image, binary.remarks
@@ -158,23 +163,23 @@ class CompiledKernel:
         if len(args) != len(names):
             raise ArgumentError(f"{self.name} takes {len(described)} arguments, not {len(args)}", self.src.fn.span)
         call = specialize.rebind(described, dict(zip(names, args, strict=True)))
-        fitting = self._relative(call.descriptions)
-        if fitting.writes_to_overlap(call):
-            fitting = self._relative(specialize.without_disjointness(call.descriptions))
         device = self._device(call.place())
+        fitting = self._relative(call.descriptions, device)
+        if fitting.writes_to_overlap(call):
+            fitting = self._relative(specialize.without_disjointness(call.descriptions), device)
         fitting.launch(device, check_grid(grid), call, stream, metadata, enter, leave)
         if self._loaded.launcher and not (enter or leave):
             passed = [name for name in names if specialize.is_passed(described[name])]
             self._loaded.launcher.remember(native.Seen(args, (), names, passed, {}, call, device, fitting))
 
-    def _relative(self, descriptions: Mapping[str, Any]) -> CompiledKernel:
+    def _relative(self, descriptions: Mapping[str, Any], device: Device) -> CompiledKernel:
         """The same kernel for arguments that break this one's assumptions, some of which Triton does not make."""
         if descriptions == self.src.arguments:
             return self
         key = specialize.identity(tuple(descriptions.values()))
         if key not in self._loaded.relatives:
             source = ASTSource.from_descriptions(self.src.fn, descriptions)
-            self._loaded.relatives[key] = CompiledKernel(source, self.target, self.options, self.settings)
+            self._loaded.relatives[key] = CompiledKernel(source, self.target, self.options, self.settings, device)
         return self._loaded.relatives[key]
 
     def writes_to_overlap(self, call: specialize.Call) -> bool:
@@ -230,7 +235,4 @@ def compile(src: ASTSource, target: GPUTarget | str | None = None, options: Any 
     device = devices.device_for(devices.current_place()) if target is None else None
     name = device.launch_target if device else target_name(target)
     given = dict(options if isinstance(options, Mapping) else vars(options) if options else {})
-    parsed, settings = parse_options(given, name)
-    if device or name == "cpu" or name.startswith("sim:"):
-        parsed = (device or devices.open_device(HOST, name)).adjust(parsed)
-    return CompiledKernel(src, name, parsed, settings)
+    return CompiledKernel(src, name, *parse_options(given, name), device)

@@ -92,6 +92,9 @@ class JITFunction(TileFunction, KernelInterface):
         vars(self).update(state)
         self.forget()
 
+    def __deepcopy__(self, memo: object) -> JITFunction:
+        return self  # as with any function
+
     def repr(self, specialization: object) -> str:
         """The name that the compiled code gets."""
         return self._repr(specialization) if self._repr else self.__name__
@@ -149,14 +152,15 @@ class JITFunction(TileFunction, KernelInterface):
         except LaunchError as error:
             error.span = error.span or self.span
             raise
-        options, descriptions = device.adjust(options), call.descriptions
+        descriptions = call.descriptions
         key = self.cache_key, specialize.identity(tuple(descriptions.values())), settings
         if (pairs := call.overlaps()) and writes_to_overlap(self._interface(key, descriptions, settings), call, pairs):
             descriptions = specialize.without_disjointness(descriptions)
         variant = key, descriptions is call.descriptions, options, device
         if (kernel := self.variants.get(variant)) is None:
             source = ASTSource.from_descriptions(self, descriptions)
-            kernel = self.variants.setdefault(variant, CompiledKernel(source, device.launch_target, options, settings))
+            kernel = CompiledKernel(source, device.launch_target, options, settings, device)
+            kernel = self.variants.setdefault(variant, kernel)
         return Prepared(arguments, call, device, kernel)
 
     def _interface(self, key: Hashable, descriptions: dict[str, Any], settings: Settings) -> compiler.Interface:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from tilewright.errors import CompilationError
 from tilewright.frontend.parameters import DescriptorParameter, Parameter
 from tilewright.ir import Facts
 from tilewright.language import dtypes
-from tilewright.language.constants import unwrap
+from tilewright.language.constants import Specialized, unwrap
 from tilewright.language.function import TileFunction
 from tilewright.runtime import cache, specialize
 
@@ -53,6 +54,31 @@ class ASTSource:
                 self.arguments[param.name] = unwrap(param.default)
             else:
                 raise CompilationError(f"the signature has no type for {param.name}", fn.span)
+
+    @classmethod
+    def from_text(cls, fn: TileFunction, text: str) -> ASTSource:
+        """From a signature such as "*fp32:16, i32, 1024". A literal is a constant, and `:16` promises divisibility."""
+        entries = [entry.strip() for entry in re.split(r",(?![^\[(]*[\])])", text)] if text.strip() else []
+        if len(entries) > len(fn.arg_names):
+            problem = f"the signature has {len(entries)} entries, and {fn.__name__} takes {len(fn.arg_names)}"
+            raise CompilationError(problem, fn.span)
+        signature: dict[str, str] = {}
+        constants: dict[str, Any] = {}
+        attrs: dict[Path, list[list[Any]]] = {}
+        for param, entry in zip(fn.params, entries, strict=False):
+            spelled, _, divisor = entry.partition(":")
+            try:
+                constants[param.name] = ast.literal_eval(entry)
+            except (ValueError, SyntaxError):
+                if param.is_constexpr:
+                    constants[param.name] = dtypes.parse_type(entry.removeprefix("tl."))
+                elif divisor == "1":  # Triton's way to say that an integer equals one
+                    constants[param.name] = Specialized(1, dtypes.parse_type(spelled))
+                elif divisor and not (divisor.isdecimal() and int(divisor)):
+                    raise CompilationError(f"in {entry!r}, a divisor must follow the colon", fn.span) from None
+                else:
+                    signature[param.name], attrs[param.num,] = spelled, [[DIVISIBILITY, int(divisor or 1)]]
+        return cls(fn, signature, constants, attrs)
 
     @classmethod
     def from_descriptions(cls, fn: TileFunction, arguments: Mapping[str, Any]) -> ASTSource:

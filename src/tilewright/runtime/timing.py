@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tilewright.runtime import devices, native
-from tilewright.runtime.devices.protocol import Timer
+from tilewright.runtime.devices.protocol import Device, Timer
 
 K = TypeVar("K", bound=Hashable)
 
@@ -56,10 +56,22 @@ def do_bench(
     A GPU's L2 cache is emptied before each call. The result is the given quantiles, or else as `return_mode` says:
     "min", "max", "mean", "median" or "all". Tensors in `grad_to_none` lose their gradients before each call.
     """
+    device = devices.open_device(devices.current_place(), None)
+    return time_on(device, fn, warmup, rep, grad_to_none, quantiles, return_mode)
+
+
+def time_on(
+    device: Device,
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Iterable[Any] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> Any:
     summarise = _summary(quantiles, return_mode)
     native.expect_many_launches()
     fn()
-    device = devices.open_device(devices.current_place(), None)
     timer = device.timer(device.current_stream())
     device.synchronize()
 

@@ -96,7 +96,7 @@ def _find_helper(target: str) -> _Helper:
 
 def serve(target: str) -> None:
     """A helper's life."""
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the compiler prints must not be taken for a reply
     targets.preload(target)
     reply: object = cache.compiler_fingerprint()

@@ -20,7 +20,7 @@ class Cpu(Device):
         self.name = f"{_model_name()}, {environment.usable_cores()} cores"
 
     def adjust(self, options: Options) -> Options:
-        return dataclasses.replace(options, num_warps=4, num_stages=3, num_ctas=1, maxnreg=None)
+        return dataclasses.replace(options, num_stages=3, num_ctas=1, maxnreg=None)
 
     def properties(self) -> dict[str, int]:
         return super().properties() | {"multiprocessor_count": environment.usable_cores()}

@@ -150,7 +150,7 @@ class CudaProgram(Program):
         wanted = [LaunchAttributeId.COOPERATIVE] if binary.extra.get("launch_cooperative_grid") else []
         if binary.extra.get("launch_pdl") and device.capability >= 90:
             wanted.append(LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION)
-        self.attributes = (cuda.LaunchAttribute * len(wanted))(*[(name, (1,)) for name in wanted])
+        self.attributes = (cuda.LaunchAttribute * len(wanted))(*[cuda.LaunchAttribute(name, (1,)) for name in wanted])
 
     def _load_module(self) -> int:
         if self.binary.image:
@@ -228,8 +228,8 @@ class EventTimer(Timer):
         self.samples.append((start, end))
 
     def milliseconds(self) -> list[float]:
-        times = []
-        for start, end in super().milliseconds():  # type: ignore[misc]
+        events, self.samples, times = self.samples, [], []
+        for start, end in events:
             self.device.call("cuEventSynchronize", end)
             times.append(self.device.query(c_float, "cuEventElapsedTime", start, end))
             self._destroy(start, end)

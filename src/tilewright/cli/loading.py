@@ -1,0 +1,38 @@
+"""Finds the kernel that `FILE:KERNEL` names on a command line."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import tilewright
+from tilewright.errors import TilewrightError
+from tilewright.runtime import JITFunction
+
+
+def load_kernel(reference: str) -> JITFunction:
+    """Imports the file, which may import Triton or Tilewright. Autotuners around the kernel are left off."""
+    file, _, name = reference.rpartition(":")
+    if not file or not name:
+        raise TilewrightError(f"name a kernel as FILE:KERNEL, not as {reference!r}")
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
+    if spec is None or spec.loader is None:
+        raise TilewrightError(f"there is no Python file {file}")
+    if hasattr(tilewright, "alias_triton"):
+        tilewright.alias_triton()
+    sys.path.insert(0, str(path.resolve().parent))
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)
+    spec.loader.exec_module(module)
+    kernels = {key: kernel for key, value in vars(module).items() if (kernel := _unwrapped(value))}
+    if name not in kernels:
+        raise TilewrightError(f"{file} has no kernel called {name}", hint=f"it has: {', '.join(kernels) or 'none'}")
+    return kernels[name]
+
+
+def _unwrapped(value: object) -> JITFunction | None:
+    while isinstance(value, tilewright.KernelInterface) and not isinstance(value, JITFunction):
+        value = getattr(value, "fn", None)
+    return value if isinstance(value, JITFunction) else None

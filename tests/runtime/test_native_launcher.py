@@ -1,0 +1,211 @@
+"""The native launcher must do what Python would, and notice everything that makes a remembered launch stale."""
+
+import gc
+import random
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from runtime_fixtures import python_launches  # noqa: F401
+from runtime_kernels import aligned, copy_block, fresh, increment, put, put_constant, scale
+
+import tilewright as tw
+import tilewright.language as tl
+from tilewright.runtime.native import launcher
+
+
+def test_a_repeated_launch_needs_no_python(python_launches):
+    kernel, x, out = fresh(scale), aligned(64), aligned(64)
+    for factor in 2.5, 0.1, -3.0:
+        compiled = kernel[(2,)](x, out, 64, BLOCK=32, factor=factor, num_warps=2)
+        assert (out == x * np.float32(factor)).all()
+    assert python_launches == [compiled]
+
+
+def test_grids_of_every_form(python_launches):
+    kernel, x, asked = fresh(scale), aligned(128), []
+    grids = (4,), [4, 1], (np.int64(4), 1, 1), lambda meta: asked.append(meta) or (meta["n"] // meta["BLOCK"],)
+    for grid in grids:
+        out = np.zeros(128, np.float32)
+        kernel[grid](x, out, 128)
+        assert (out == 2 * x).all()
+    assert len(python_launches) == 1
+    assert [list(meta.items())[2:] for meta in asked] == [[("n", 128), ("factor", 2), ("BLOCK", 32)]]
+    for grid in (-1,), (2**70,), (1, 2**31), (), "x", lambda meta: None:
+        with pytest.raises(tw.LaunchError):
+            kernel[grid](x, out, 128)
+    with pytest.raises(ZeroDivisionError):
+        kernel[lambda meta: 1 // 0](x, out, 128)
+
+
+def test_it_picks_the_variant_that_python_picks(python_launches, monkeypatch):
+    """Random calls that differ in everything a variant depends on. Nothing is compiled: the grid is empty."""
+    stand_in = scale.warmup(aligned(4), aligned(4), 4, grid=(1,))
+    built = stand_in.hash, stand_in.interface, stand_in.binary
+    monkeypatch.setattr(tw.runtime.compiler, "build", lambda source, *_: interface_for(source, built))
+    monkeypatch.setattr(tw.runtime.compiler, "interface_of", lambda source, _: interface_for(source, built)[1])
+    kernel, choose = fresh(scale), random.Random(0).choice
+    block, other = aligned(64), aligned(64)
+    arrays = block[:8], block[4:12], block[9:12], block[::-1], block[:0], other, other.view(np.float16)
+    numbers = 0, 1, 2, 4, 8, 16, -1, -16, 2**31 - 1, 2**31, -(2**31) - 1, 2**40, 2**63, True, 1.0, np.int32(1)
+    calls = [
+        (choose(arrays), choose(arrays), choose(numbers), 2, choose([1, True, 1.0, 0.0, -0.0])) for _ in range(300)
+    ]
+    for args in calls * 2:
+        assert kernel[(0,)](*args) is kernel.warmup(*args, grid=(0,))
+    assert len(python_launches) < 360
+
+
+def interface_for(source, built):
+    params = tuple(p.type.ir for p in tw.runtime.specialize.parameters(tuple(source.arguments.values())))
+    return built[0], built[1]._replace(params=params), built[2]
+
+
+def test_torch_tensors_are_read_natively(python_launches):
+    torch = pytest.importorskip("torch")
+    kernel, x = fresh(scale), torch.arange(64.0)
+    for source in x[:32], x[32:], torch.nn.Parameter(x[16:48]), x[1:33], x[2:34], x[3:35]:
+        out = torch.zeros(32)
+        kernel[(1,)](source, out, 32)
+        assert out.tolist() == (2 * source).tolist()
+    assert len(python_launches) == 4  # three alignments, and the first sight of a Parameter
+    assert not kernel[(1,)](x, x, 32).src.arguments["x"].facts.disjoint
+    with pytest.raises(tw.LaunchError, match="no memory"):
+        kernel[(1,)](torch.zeros(32, device="meta"), out, 32)
+
+
+def test_a_read_only_array_is_still_refused(python_launches):
+    kernel, out = fresh(put), aligned(4)
+    kernel[(1,)](out, 5)
+    out.flags.writeable = False
+    with pytest.raises(tw.LaunchError, match="read-only"):
+        kernel[(1,)](out, 7)
+
+
+@tw.jit
+def twice(value):
+    return 2 * value
+
+
+@tw.jit
+def thrice(value):
+    return 3 * value
+
+
+@tw.jit
+def apply(out, pair, FUNCTION: tl.constexpr, MODE: tl.constexpr, SHAPE: tl.constexpr, TYPE: tl.constexpr):
+    tl.store(out, (FUNCTION(pair[0]) + pair[1] + len(MODE) + SHAPE[1]).to(TYPE))
+
+
+def test_constants_of_every_kind(python_launches):
+    kernel, out = fresh(apply), aligned(4)
+    cases = [
+        (twice, "a", [1, 2], tl.float32, 23.5), (thrice, "a", [1, 2], tl.float32, 33.5),
+        (twice, "a longer string", [1, 2], tl.float32, 37.5), (twice, "a", [1, 3], tl.float32, 24.5),
+        (twice, "a", [1, 2], tl.int32, 23),
+    ]  # fmt: skip
+    for function, mode, shape, dtype, expected in cases * 2:
+        kernel[(1,)](out, (10, 0.5), function, "".join(list(mode)), list(shape), dtype)
+        assert out[0] == expected
+    assert len(python_launches) == len(cases)
+
+
+def test_descriptors_are_read_natively(python_launches):
+    kernel, out = fresh(copy_block), np.zeros((4, 8), np.float32)
+    for rows in 3, 7:
+        x = aligned(8 * rows).reshape(rows, 8)
+        kernel[(1,)](tw.TensorDescriptor.from_tensor(x, [4, 8]), out, 4, 8)
+        assert (out[:rows] == x[:4]).all()
+    assert len(python_launches) == 1
+
+
+OFFSET = 1
+
+
+def test_globals_closures_and_the_environment_never_go_stale(python_launches, monkeypatch):
+    captured = 10
+
+    @tw.jit
+    def kernel(out):
+        tl.store(out, OFFSET + captured)
+
+    def launched_twice():
+        out = aligned(4)
+        return [(kernel[(1,)](out).target, out[0]) for _ in range(2)][1]
+
+    assert launched_twice() == ("cpu", 11)
+    monkeypatch.setitem(globals(), "OFFSET", 2)
+    assert launched_twice() == ("cpu", 12)
+    captured = 20
+    assert launched_twice() == ("cpu", 22)
+    kernel._unsafe_update_src(kernel.src.replace("+", "*"))
+    assert launched_twice() == ("cpu", 40)
+    assert len(python_launches) == 4
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert launched_twice() == ("interpreter", 40)
+
+
+@tw.jit(debug=True)
+def insist(x):
+    tl.device_assert(tl.load(x) == 0, "not zero")
+
+
+def test_a_failed_assertion_is_raised(python_launches):
+    x = aligned(8)
+    insist[(1,)](x)
+    with pytest.raises(tw.KernelError, match="not zero"):
+        insist[(1,)](x[4:])
+    assert len(python_launches) == 1
+
+
+def test_compiled_kernels_run_natively(python_launches):
+    x, out = aligned(32), aligned(32)
+    run = fresh(scale).warmup(x, out, 32, 2.0, grid=(1,)).run
+    for factor in 2.0, 3.0, 4.0:
+        run(1, 1, 1, 0, None, None, None, None, None, x, out, 32, factor, 32)
+        assert (out == factor * x).all()
+    assert len(python_launches) == 1
+    events = []
+    run(1, 1, 1, 0, None, None, "metadata", events.append, events.append, x, out, 32, 2.0, 32)
+    assert events == ["metadata"] * 2
+
+
+def test_launches_keep_no_references(python_launches):
+    kernel, x = fresh(scale), aligned(32)
+    grid = lambda meta: (1,)  # noqa: E731
+    compiled = kernel[grid](x, x, 32)
+    before = [sys.getrefcount(held) for held in (x, grid, compiled, None)]
+    for _ in range(1000):
+        kernel[grid](x, x, 32)
+    after = [sys.getrefcount(held) for held in (x, grid, compiled, None)]
+    assert after[:3] == before[:3] and abs(after[3] - before[3]) < 100
+    array = weakref.ref(x)
+    del x
+    gc.collect()
+    assert array() is None
+
+
+def test_the_table_of_plans_is_bounded(python_launches, monkeypatch):
+    monkeypatch.setattr(launcher, "MOST_PLANS", 2)
+    kernel, out = fresh(put_constant), aligned(4)
+    for value in 5, 6, 7, 5:
+        kernel[(1,)](out, value)
+        assert out[0] == value
+    assert len(python_launches) == 4
+
+
+def test_many_threads_launch_at_once(python_launches):
+    kernel, arrays = fresh(increment), [np.zeros(100 + n, np.int32) for n in range(8)]
+
+    def work(x):
+        for _ in range(200):
+            kernel[(2,)](x, len(x), 64)
+
+    threads = [threading.Thread(target=work, args=(x,)) for x in arrays]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert all((x == 200).all() for x in arrays)

@@ -1,0 +1,96 @@
+"""The runtime with PyTorch on a real GPU."""
+
+import threading
+
+import pytest
+from runtime_fixtures import cache_dir, python_launches  # noqa: F401
+from runtime_kernels import fresh, increment, scale
+
+import tilewright as tw
+from tilewright.cli import main
+from tilewright.targets.nvidia import driver
+
+if not driver.device_count():
+    pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
+torch = pytest.importorskip("torch")
+
+
+def ramp(count=1024):
+    return torch.arange(count, dtype=torch.float32, device="cuda")
+
+
+def test_launches_repeat_natively(python_launches):
+    kernel, x, out = fresh(scale), ramp(), ramp()
+    for factor in 2.0, 3.0, 4.0:
+        compiled = kernel[(32,)](x, out, 1024, factor)
+        assert torch.equal(out, x * factor)
+    assert len(python_launches) == 1 and compiled.n_regs > 0
+
+
+def test_launches_follow_the_current_stream(python_launches):
+    kernel, x, out = fresh(scale), ramp(), ramp()
+    kernel.warmup(x, out, 1024, grid=(32,))._init_handles()
+    for value in 5, 7:  # from Python, then natively
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)  # a launch on any other stream would overtake the fill
+            x.fill_(value)
+            kernel[(32,)](x, out, 1024)
+        torch.cuda.synchronize()
+        assert (out == 2 * value).all()
+
+
+def test_graphs_capture_launches_even_the_first(python_launches):
+    kernel, x, graph = fresh(increment), ramp(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(3):
+            kernel[(4,)](x, 1024, 256)
+    assert torch.equal(x, ramp())
+    graph.replay()
+    graph.replay()
+    assert torch.equal(x, ramp() + 6)
+
+
+def test_a_new_thread_can_launch(python_launches):
+    kernel, x = fresh(increment), ramp()
+    for _ in range(2):
+        thread = threading.Thread(target=kernel[(4,)], args=(x, 1024, 256))
+        thread.start()
+        thread.join()
+    assert torch.equal(x, ramp() + 2)
+
+
+def test_host_memory_must_be_pinned():
+    x, out = ramp().cpu(), ramp()
+    with pytest.raises(tw.LaunchError, match="x is on cpu and out is on cuda:0"):
+        scale[(32,)](x, out, 1024)
+    pinned = x.pin_memory()
+    scale[(32,)](pinned, out, 1024)
+    assert torch.equal(out, 2 * ramp())
+
+
+def test_the_interpreter_runs_on_a_copy():
+    x = ramp()
+    scale[(2,)](x[1:], x[512:], 64, target="interpreter")
+    assert torch.equal(x[512:576], 2 * ramp()[1:65])
+
+
+def test_tuning_picks_the_wide_block_and_restores_the_array(cache_dir):
+    kernel = tw.autotune([tw.Config({"BLOCK": size}) for size in (32, 2048)], key=["n"])(fresh(increment))
+    x = ramp(1 << 23)
+    kernel[lambda meta: (len(x) // meta["BLOCK"],)](x, len(x))
+    assert kernel.best_config.kwargs == {"BLOCK": 2048} and torch.equal(x, ramp(1 << 23) + 1)
+
+
+def test_timers_measure_the_device():
+    def pause():
+        torch.cuda._sleep(2_000_000)  # cycles: between half a millisecond and four
+
+    assert 0.5 < tw.testing.do_bench(pause, 5, 20) < 4
+    assert 0.5 < tw.testing.do_bench_cudagraph(pause, 5) < 4
+    assert 100 < tw.testing.get_dram_gbps() < 20_000
+
+
+def test_the_demo(capsys):
+    assert main(["demo"]) == 0
+    assert torch.cuda.get_device_name() in capsys.readouterr().out
