@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing
 from tilewright.gpu.assign import Layouts
-from tilewright.gpu.ops import AwaitCopies, Buffer, Channel, CopyIn, CopyOut, SharedStore, Sync, views_of
+from tilewright.gpu.ops import AwaitCopies, Buffer, Channel, CopyIn, CopyOut, SharedStore, Sync, views_of, writes_global
 from tilewright.gpu.scratch import Scratch
 from tilewright.ir import Effect
 
@@ -58,8 +58,8 @@ class _Hazards:
         self.layouts, self.scratch, self.aliasing = layouts, scratch, Aliasing(kernel)
         ops = list(kernel.walk())
         self.used = {value for op in ops for value in (*op.operands, *(y for block in op.blocks for y in block.yields))}
-        self.writes = [op for op in ops if self.is_global(op) and op.effects & Effect.WRITE]
-        self.has_fences = any(op.effects & Effect.ORDER for op in ops)
+        self.writes = [op for op in ops if writes_global(op)]
+        self.has_fences = any(isinstance(op, ir.Atomic | ir.AtomicCas) for op in ops)
         self.entering: dict[ir.Op, Pending] = {}  # for each loop, what has reached the top of its body so far
 
     @staticmethod
@@ -120,7 +120,7 @@ class _Hazards:
             return True
         if self.orders(op, ("release", "acq_rel")):
             return True
-        if not (first.effects | op.effects) & Effect.WRITE or not self.aliasing.may_alias(first, op):
+        if not (writes_global(first) or writes_global(op)) or not self.aliasing.may_alias(first, op):
             return False
         if isinstance(first, ir.Atomic) and isinstance(op, ir.Atomic) and first.fn == op.fn != "xchg":
             return first.result in self.used or op.result in self.used  # otherwise they commute

@@ -218,3 +218,8 @@ def views_of(op: Op) -> Sequence[View]:
     if isinstance(op, Mma | MmaWait):
         return op.views
     return [op.view] if isinstance(op, SharedStore | SharedLoad | CopyIn) else []
+
+
+def writes_global(op: Op) -> bool:
+    opaque = isinstance(op, ir.InlineAsm | ir.ExternCall) and not op.pure
+    return opaque or (isinstance(op, ir.Access) and not isinstance(op, CopyIn) and bool(op.effects & Effect.WRITE))

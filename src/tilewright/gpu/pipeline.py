@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable
 
 from tilewright import ir
@@ -20,6 +21,7 @@ from tilewright.gpu.schedule.order import Order, choose_order
 from tilewright.gpu.schedule.prefetch import prefetch_loops
 from tilewright.gpu.schedule.rotation import rotate_loops
 from tilewright.gpu.schedule.stores import store_by_engine
+from tilewright.gpu.schedule.streaming import stream_long_tiles
 from tilewright.gpu.schedule.waits import place_waits
 from tilewright.gpu.scratch import Scratch, plan_scratch
 from tilewright.gpu.target import GpuTarget
@@ -56,6 +58,7 @@ class Role:
 class Plan:
     consumer: Role
     shared_bytes: int
+    resident_blocks: int = 0  # registers are limited so that this many fit on a multiprocessor
     producer: Role | None = None
     channels: list[Channel] = dataclasses.field(default_factory=list)
     order: Order = Order.GRID
@@ -74,6 +77,7 @@ def plan_kernel(kernel: ir.Kernel, target: GpuTarget, options: Options, stages: 
 class _Planner:
     def __init__(self, target: GpuTarget, options: Options, stages: dict[str, str] | None) -> None:
         self.target, self.options, self.stages = target, options, stages
+        self.resident = 0
         self.limit = min(target.shared_bytes, options.shared_limit or target.shared_bytes)
 
     def run(self, name: str, kernel: ir.Kernel, *steps: Callable[[ir.Kernel], object]) -> None:
@@ -85,10 +89,20 @@ class _Planner:
     def plan(self, kernel: ir.Kernel) -> Plan:
         target = self.target
         self.run("boxes", kernel, recover_boxes, relax_accumulations)
-        warps = resources.choose_warps(kernel, target, self.options.num_warps)
+        warps = min(self.options.num_warps, target.max_threads // target.lanes)
         has_dots = any(isinstance(op, ir.Dot) for op in kernel.walk())
         if has_dots:
+            warps = resources.warps_for_dots(kernel, target, warps)
             legalise_dots(kernel, target, warps)
+        elif resources.largest_tile(kernel) > resources.LARGEST_HELD_TILE:
+            warps = int(os.environ.get("X_WARPS", target.max_threads // target.lanes))
+            if stream_long_tiles(kernel, warps * target.lanes * int(os.environ.get("X_CHUNK", 8))):
+                self.run("streamed", kernel, simplify, hoist_invariants, remove_dead_code)
+                self.resident = int(os.environ.get("X_RES", 2))
+        else:
+            warps = resources.warps_for_tiles(kernel, target, warps)
+        if warps != self.options.num_warps:
+            kernel.remark(None, "warps", f"{warps} warps compute, not {self.options.num_warps}: that suits the tiles")
         if (
             has_dots
             and target.roles
@@ -124,7 +138,7 @@ class _Planner:
         role.scratch = plan_scratch(kernel, role.layouts, threads, room)
         shared_bytes = allocate(kernel, role.scratch, 0)
         self.finish("placed", role, repeats=False)
-        return Plan(role, shared_bytes)
+        return Plan(role, shared_bytes, self.resident)
 
     def with_roles(self, kernel: ir.Kernel, warps: int, original: ir.Kernel) -> Plan | None:
         target, threads, loads = self.target, warps * self.target.lanes, Loads(kernel)
@@ -171,4 +185,4 @@ class _Planner:
         rings = ", ".join(f"{channel.depth} x {channel.slot_bytes} bytes" for channel in channels)
         kernel.remark(None, "schedule", f"a producer feeds {warps} warps through rings of {rings}")
         kernel.remark(None, "schedule", f"{order.value}; up to {residency.blocks} on a multiprocessor")
-        return Plan(consumer, end, producer, channels, order, residency)
+        return Plan(consumer, end, residency.blocks, producer, channels, order, residency)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright import ir
@@ -14,16 +15,24 @@ from tilewright.gpu.target import GpuTarget
 PRODUCER_WARPS = 4  # registers are traded between whole groups of four warps
 OVERHEAD_REGISTERS = 28  # for addresses and counters, beside the tiles
 MOST_ACCUMULATORS = 160  # registers per thread
+MOST_ELEMENTS = 64  # of one tile in one thread, in a kernel without dots
+LARGEST_HELD_TILE = 16384  # elements: half of a multiprocessor's registers go to two such tiles
 DEEPEST_RING = 8
 RESERVED_SHARED = 1024  # bytes that the system takes for each resident block
 
 
-def choose_warps(kernel: ir.Kernel, target: GpuTarget, wanted: int) -> int:
+def largest_tile(kernel: ir.Kernel) -> int:
+    return max((math.prod(map(padded, result.shape)) for op in kernel.walk() for result in op.results), default=1)
+
+
+def warps_for_tiles(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
+    """Adds warps while a tile would spill."""
+    return min(max(warps, largest_tile(kernel) // (MOST_ELEMENTS * target.lanes)), target.max_threads // target.lanes)
+
+
+def warps_for_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
     """Adds warps while the accumulators would spill, and drops those that asynchronous atoms would leave idle."""
-    warps = min(wanted, target.max_threads // target.lanes)
     dots = [op for op in kernel.walk() if isinstance(op, ir.Dot)]
-    if not dots:
-        return warps
     tiles = sorted({(padded(dot.acc.type.numel), dot.acc.shape) for dot in dots})[-2:]
     accumulators = sum(size for size, _ in tiles) if len(tiles) > 1 else tiles[0][0] * min(len(dots), 2)
     chained = len(dots) > 1
@@ -37,8 +46,6 @@ def choose_warps(kernel: ir.Kernel, target: GpuTarget, wanted: int) -> int:
             splits = 1 if chained and accumulators * 2 <= MOST_ACCUMULATORS * m * 4 else max(n // NARROWEST_SPLIT, 1)
             useful = max(useful, m // atom.m * splits) if atom else useful
         warps = max(min(warps, useful, 16), 4)
-    if warps != wanted:
-        kernel.remark(None, "warps", f"{warps} warps compute, not {wanted}: that suits the accumulators")
     return warps
 
 

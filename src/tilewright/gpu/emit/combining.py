@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from tilewright import ir
 from tilewright.gpu.emit.shared import in_order, read_shared, write_shared
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.emit.words import from_words, to_words, word_types
 from tilewright.gpu.indexing import without_axis
 from tilewright.gpu.layout import Layout, bits_in, blocked
-from tilewright.gpu.scratch import NEUTRAL, combined_elements, partial_layouts, side_by_side
+from tilewright.gpu.scratch import combined_elements, neutral_element, partial_layouts, side_by_side
 from tilewright.llvm.emitter import Reg, bits_of
 
 Item = tuple[Reg, ...]  # one element of each input
@@ -19,7 +17,8 @@ Items = dict[int, Item]  # by register
 
 class _Combiner:
     def __init__(self, t: Threads, op: ir.Combining) -> None:
-        self.t, self.op, self.layout, self.fn = t, op, t.layout(op), op.simple_fn
+        self.t, self.op, self.layout = t, op, t.layout(op)
+        self.neutral = neutral_element(op.simple_fn, op.inputs[0].element)
         self.elements = combined_elements(op)
         self.has_flag = len(self.elements) > len(op.inputs)
 
@@ -29,18 +28,10 @@ class _Combiner:
             item, real = tuple(t.tiles[x][register] for x in op.inputs), t.is_real(self.layout, register, [op.axis])
             if self.has_flag:
                 item = (*item, real)
-            elif self.fn in NEUTRAL and real.number is None:
-                item = (t.out.select(real, item[0], self.neutral()),)
+            elif self.neutral is not None and real.number is None:
+                item = (t.out.select(real, item[0], t.arithmetic.constant(self.neutral, op.inputs[0].dtype)),)
             items[register] = item
         return items
-
-    def neutral(self) -> Reg:
-        dtype = self.op.inputs[0].dtype
-        if dtype.is_float:
-            numbers = {"add": -0.0, "mul": 1.0, "min_nan": math.inf, "max_nan": -math.inf}
-            return self.t.arithmetic.constant(numbers.get(self.fn or "", math.nan), dtype)
-        whole = {"mul": 1, "and": -1, "min": dtype.highest, "max": dtype.lowest}
-        return self.t.arithmetic.constant(whole.get(self.fn or "", 0), dtype)
 
     def combine(self, left: Item, right: Item) -> Item:
         t, count = self.t, len(self.op.inputs)
@@ -55,7 +46,7 @@ class _Combiner:
 
     def in_order(self, is_later: Reg, own: Item, other: Item) -> Item:
         """Both threads of a pair combine the same way round, so that they get the same bits."""
-        if self.fn in NEUTRAL:
+        if self.neutral is not None:
             return self.combine(own, other)
         return self.combine(self.choose(is_later, other, own), self.choose(is_later, own, other))
 

@@ -9,6 +9,7 @@ from tilewright.gpu.emit import combining, control, memory, products, shared, ti
 from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads
+from tilewright.gpu.ops import writes_global
 from tilewright.gpu.pipeline import Plan
 from tilewright.gpu.schedule.order import Order
 from tilewright.llvm.emitter import Reg
@@ -48,7 +49,7 @@ def run_programs(t: Threads, plan: Plan, grid: list[Reg] | None = None) -> None:
     out, gpu, body = t.out, t.gpu, t.role.kernel.body
     ops = list(plan.consumer.kernel.walk())
     if t.role is plan.consumer and not any(op.effects & ir.Effect.ORDER for op in ops):
-        t.writes = [op for op in ops if isinstance(op, ir.Access) and op.effects & ir.Effect.WRITE]
+        t.writes = list(filter(writes_global, ops))
     t.program_counts = grid or [gpu.block_count(axis) for axis in range(3)]
     t.program_ids = [gpu.block_id(axis) for axis in range(3)]
     if plan.order is Order.LONGEST_FIRST:

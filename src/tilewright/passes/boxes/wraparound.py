@@ -11,7 +11,7 @@ from collections import defaultdict
 
 from tilewright import ir
 from tilewright.analysis.polynomial import Polynomials
-from tilewright.analysis.ranges import Ranges
+from tilewright.analysis.ranges import Ranges, constant
 from tilewright.analysis.views import is_uniform, source_axes, varying_source
 from tilewright.ir import Builder, Value
 
@@ -28,7 +28,7 @@ def remove_wraparound(kernel: ir.Kernel) -> None:
         if op.a in maybe_negative:
             continue
         loads = _Follower(kernel, op, polynomials).loads_to_mask()
-        if loads is None:
+        if loads is None and any(isinstance(other, ir.Dot) for other in kernel.walk()) and not constant(op.b):
             kernel.remark(op, "box", "the rows that wrap around are used, so this access is a gather", declined=True)
         elif loads:
             _mask_loads(kernel.body, op, loads)

@@ -32,6 +32,9 @@ class NvidiaArithmetic(GpuArithmetic):
     def binary(self, fn: str, dtype: DType, a: Reg, b: Reg) -> Reg:
         if dtype is f32 and fn == "div":
             return self.out.intrinsic("float", "nvvm.div.full", a, b)
+        if fn in ("shl", "shr") and dtype.bits == 64 and b.number is None:
+            # LLVM leaves the check of a shift's amount to the instruction, which sees only the low word of it.
+            b = self.out.intrinsic("i64", "umin", b, self.out.const("i64", 64))
         return super().binary(fn, dtype, a, b)
 
     def to_integer(self, x: Reg, to: DType) -> Reg:

@@ -45,7 +45,7 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
         registers=assembled.registers,
         spill_bytes=assembled.spill_bytes,
         tensor_maps=tuple(gpu.maps) if isinstance(gpu, Hopper) else (),
-        resident_blocks=plan.residency.blocks if plan.residency and plan.order is Order.PERSISTENT else 0,
+        resident_blocks=plan.resident_blocks if plan.order is Order.PERSISTENT else 0,
         remarks=tuple(dict.fromkeys(kernel.remarks)),
     )
 
@@ -68,8 +68,8 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
     else:
         run(plan.consumer, gpu.thread_id(), 0)
     limits = f'"nvvm.maxntid"="{plan.warps * target.lanes}"'
-    if plan.residency:
-        limits += f' "nvvm.minctasm"="{plan.residency.blocks}"'
+    if plan.resident_blocks:
+        limits += f' "nvvm.minctasm"="{plan.resident_blocks}"'
     elif options.maxnreg:
         limits = f'"nvvm.reqntid"="{plan.warps * target.lanes}" "nvvm.maxnreg"="{options.maxnreg}"'
     lines = [

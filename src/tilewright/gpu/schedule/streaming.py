@@ -1,0 +1,217 @@
+"""Runs tiles that are too long for registers in chunks.
+
+Each reduction along the long axis, and each store, becomes a loop over chunks that computes its input afresh. A softmax
+thus reads its row three times, but only the first from DRAM, and nothing is spilled.
+
+Chunks need not start where the tile does. If a row's address is not aligned, they start a few elements before it, so
+that all but the first and last chunk use wide accesses without masks.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tilewright import ir
+from tilewright.analysis import polynomial
+from tilewright.analysis.effects import Aliasing
+from tilewright.analysis.polynomial import Polynomial, Polynomials
+from tilewright.analysis.ranges import constant
+from tilewright.analysis.runs import analyse_runs
+from tilewright.gpu.scratch import neutral_element
+from tilewright.gpu.shared_layout import WIDEST
+from tilewright.ir import Builder, Effect, Value
+
+Sink = ir.Reduce | ir.BoxStore
+
+
+def stream_long_tiles(kernel: ir.Kernel, chunk_elements: int) -> bool:
+    """Chunks the longest axis of the largest tile, if everything that has that axis allows it."""
+    tiles = [result for op in kernel.walk() for result in op.results if result.shape]
+    largest = max(tiles, key=lambda tile: tile.type.numel)
+    extent = max(largest.shape)
+    chunk = 1 << max(chunk_elements * extent // largest.type.numel, 1).bit_length() - 1
+    streamer = _Streamer(kernel, extent, chunk)
+    if reason := streamer.obstacle(kernel.body) if chunk >= WIDEST else "its other axes are too long as well":
+        kernel.remark(largest.op, "registers", f"{largest.type} is held whole, not in chunks: {reason}", declined=True)
+        return False
+    streamer.rewrite(kernel.body)
+    kernel.remark(largest.op, "registers", f"{largest.type} is too long for registers, and runs in chunks of {chunk}")
+    return True
+
+
+class _Streamer:
+    def __init__(self, kernel: ir.Kernel, extent: int, chunk: int) -> None:
+        self.extent, self.chunk = extent, chunk
+        self.aliasing, self.runs, self.polynomials = Aliasing(kernel), analyse_runs(kernel), Polynomials()
+        self.position = {op: at for at, op in enumerate(kernel.walk())}
+        self.effectful = [op for op in self.position if op.effects & (Effect.WRITE | Effect.ORDER)]
+        self.renamed: dict[Value, Value] = {}
+
+    def is_long(self, value: Value) -> bool:
+        return self.extent in value.shape
+
+    def is_sink(self, op: ir.Op) -> bool:
+        return isinstance(op, ir.Reduce | ir.BoxStore) and any(map(self.is_long, op.operands))
+
+    def cone(self, sinks: list[Sink]) -> list[ir.Op]:
+        """The ops on long tiles that the sinks need, in order."""
+        pending, found = [x for sink in sinks for x in sink.operands], set()
+        while pending:
+            value = pending.pop()
+            if self.is_long(value) and value.op and value.op not in found:
+                found.add(value.op)
+                pending += value.op.operands
+        return sorted(found, key=self.position.__getitem__)
+
+    def obstacle(self, block: ir.Block) -> str | None:
+        for op in block.ops:
+            if reason := next(filter(None, map(self.obstacle, op.blocks)), None):
+                return reason
+            values = [x for x in (*op.operands, *op.results) if self.is_long(x)]
+            if values and (not self.can_chunk(op) or any(x.shape.count(self.extent) > 1 for x in values)):
+                return f"the {op.mnemonic} needs all of it"
+            if isinstance(op, Sink) and values:
+                for load in self.cone([op]):
+                    if isinstance(load, ir.BoxLoad) and not (load in block.ops and self.can_repeat(load, op)):
+                        return "it may be overwritten before it is read again"
+        return None
+
+    def can_chunk(self, op: ir.Op) -> bool:
+        if isinstance(op, ir.Reduce):
+            return not self.is_long(op.result) and neutral_element(op.simple_fn, op.inputs[0].element) is not None
+        if isinstance(op, ir.Reshape):
+            return op.keeps_axes
+        plain = ir.Const | ir.Arange | ir.Broadcast | ir.Permute | ir.Elementwise | ir.BoxAccess
+        return isinstance(op, plain) and not isinstance(op, ir.InlineAsm | ir.ExternCall) and not op.effects & Effect.ORDER
+
+    def can_repeat(self, load: ir.BoxLoad, sink: Sink) -> bool:
+        for op in self.effectful:
+            if self.position[load] < self.position[op] <= self.position[sink] and self.aliasing.may_alias(op, load):
+                in_place = op is sink and isinstance(op, ir.BoxStore) and not op.pointer.shape and 1 in map(constant, op.strides)
+                if not (in_place and isinstance(op, ir.BoxStore) and (op.pointer, op.strides) == (load.pointer, load.strides)):
+                    return False
+        return True
+
+    def rewrite(self, block: ir.Block) -> None:
+        build, ops, block.ops = Builder(block), block.ops, []
+        waiting: list[Sink] = []  # reductions that can share one pass
+        for op in ops:
+            if op.effects & ~Effect.READ or op.blocks and not self.is_sink(op) or any(x.op in waiting for x in op.operands):
+                self.one_pass(build, waiting)
+            op.substitute(self.renamed)
+            if isinstance(op, Sink) and self.is_sink(op):
+                waiting.append(op)
+                if isinstance(op, ir.BoxStore):
+                    self.one_pass(build, waiting)
+            elif not any(map(self.is_long, op.results)):
+                for inner in op.blocks:
+                    self.rewrite(inner)
+                block.ops.append(op)
+        self.one_pass(build, waiting)
+        block.yields = [self.renamed.get(value, value) for value in block.yields]
+
+    # ---- One pass over the chunks
+
+    def short(self, shape: ir.Shape) -> ir.Shape:
+        return tuple(self.chunk if extent == self.extent else extent for extent in shape)
+
+    def one_pass(self, build: Builder, sinks: list[Sink]) -> None:
+        if not sinks:
+            return
+        build.span, ops = sinks[0].span, [*self.cone(sinks), *sinks]
+        reductions = [sink for sink in sinks if isinstance(sink, ir.Reduce)]
+        accesses = [op for op in ops if isinstance(op, ir.BoxAccess)]
+        early, aligned = self.misalignment(build, accesses)
+        first, end = build.const(0, ir.i32), build.const(self.extent, ir.i32)
+        stop = end
+        for box in accesses:
+            lower, upper = (bounds[box.shape.index(self.extent)] for bounds in (box.lower, box.upper))
+            first, end = build.binary("max", first, lower or first), build.binary("min", end, upper or end)
+            stop = upper if upper and isinstance(box, ir.BoxStore) else stop
+        inits = [build.broadcast(self.neutral(build, op), self.short(op.inputs[0].shape)) for op in reductions]
+        with build.inside(ir.Block([Value(ir.Type(ir.i32)), *(Value(init.type) for init in inits)])) as body:
+            start = build.binary("sub", body.args[0], early)
+            past = build.binary("add", start, self.chunk)
+            inside = build.binary("and", build.compare("ge", start, first), build.compare("le", past, end))
+            sides = [ir.Block(), ir.Block()]
+            for side, at_edge in zip(sides, (False, True), strict=True):
+                with build.inside(side):
+                    side.yields = self.one_chunk(build, ops, start, aligned, at_edge, body.args[1:])
+            body.yields = list(build.emit(ir.If(inside, *sides)).results)
+        bounds = build.const(0, ir.i32), build.binary("add", stop, early), build.const(self.chunk, ir.i32)
+        loop = build.emit(ir.For(*bounds, tuple(inits), body, independent=True))
+        for op, partial in zip(reductions, loop.results, strict=True):
+            self.renamed[op.result] = build(ir.Reduce((partial,), op.axis, op.combine, span=op.span))
+        sinks.clear()
+
+    @staticmethod
+    def neutral(build: Builder, op: ir.Reduce) -> Value:
+        number = neutral_element(op.simple_fn, op.result.element)
+        assert number is not None
+        return build.const(number, op.result.dtype)
+
+    def misalignment(self, build: Builder, accesses: list[ir.BoxAccess]) -> tuple[Value, list[ir.BoxAccess]]:
+        """How many elements early the chunks start, and the accesses which that aligns."""
+        rows = [
+            box for box in accesses
+            if not box.pointer.shape and math.prod(box.shape) == self.extent and 1 in map(constant, box.strides)
+        ]  # fmt: skip
+        lead = next((box for box in rows if self.runs.divisor(box.pointer) < WIDEST), None)
+        if lead is None:
+            return build.const(0, ir.i32), []
+        unit = lead.pointer.pointee.size
+        address = build.cast(build(ir.Bitcast(lead.pointer, ir.i64)), ir.i32)
+        early = build.binary("shr", build.binary("and", address, WIDEST - 1), unit.bit_length() - 1)
+        same = [box for box in rows if box.pointer.pointee.size == unit and self.offset(box.pointer) == self.offset(lead.pointer)]
+        return early, same
+
+    def offset(self, pointer: Value) -> Polynomial:
+        """In elements, from some aligned address."""
+        if self.runs.divisor(pointer) >= WIDEST:
+            return {}
+        if isinstance(pointer.op, ir.AddPtr):
+            return polynomial.add(self.offset(pointer.op.pointer), self.polynomials.of(pointer.op.offset))
+        return {(pointer,): 1}
+
+    def one_chunk(
+        self, build: Builder, ops: list[ir.Op], start: Value, aligned: list[ir.BoxAccess], at_edge: bool, sums: list[Value]
+    ) -> list[Value]:
+        chunks: dict[Value, Value] = {}
+        following: list[Value] = []
+        indices = build.binary("add", build(ir.Arange(self.chunk)), build.broadcast(start, (self.chunk,)))
+        for original in ops:
+            op = original.clone(chunks)
+            if isinstance(op, ir.Reduce):
+                x, shape = op.inputs[0], op.inputs[0].shape
+                if at_edge:
+                    real = build.compare("lt", build.cast(indices, ir.u32), self.extent)
+                    real = build.reshape(real, ir.with_extent((1,) * len(shape), op.axis, self.chunk))
+                    x = build.select(real, x, build.broadcast(self.neutral(build, op), shape))
+                following.append(build.binary(op.simple_fn or "", sums[len(following)], x))
+                continue
+            if isinstance(op, ir.Arange | ir.Hint):
+                chunks[original.result] = op.x if isinstance(op, ir.Hint) else indices
+                continue
+            if isinstance(op, ir.BoxAccess):
+                self.move_box(build, op, start, original in aligned, at_edge)
+            if isinstance(op, ir.Broadcast | ir.Reshape | ir.BoxAccess):
+                op.shape = self.short(op.shape)
+            elif isinstance(op, ir.Const):
+                op.type = ir.Type(op.type.element, self.short(op.type.shape))
+            chunks.update(zip(original.results, build.emit(op).results, strict=True))
+        return following
+
+    def move_box(self, build: Builder, box: ir.BoxAccess, start: Value, is_aligned: bool, at_edge: bool) -> None:
+        axis = box.shape.index(self.extent)
+        if stride := box.strides[axis]:
+            distance = build.binary("mul", build.cast(start, ir.i64), stride)
+            box.pointer = build(ir.AddPtr(box.pointer, build.broadcast(distance, box.pointer.shape)))
+        if is_aligned:
+            box.pointer = build(ir.Hint(box.pointer, "multiple_of", (WIDEST,)))
+
+        def moved(bounds: tuple[Value | None, ...], default: int) -> tuple[Value | None, ...]:
+            bound = build.binary("sub", bounds[axis] or build.const(default, ir.i32), start)
+            bound = build.binary("min", build.binary("max", bound, 0), self.chunk)
+            return (*bounds[:axis], bound if at_edge else None, *bounds[axis + 1 :])
+
+        box.lower, box.upper = moved(box.lower, 0), moved(box.upper, self.extent)
