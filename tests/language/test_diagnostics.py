@@ -60,6 +60,7 @@ MISTAKES = {
     "t[0, 0]": "too many indices",
     "t[t > 1]": "tl.where",
     "p[0] = 1": "use tl.store",
+    "[t, t][0] = t": "build a new one",
     "a, b = t": "cannot be unpacked",
     "a, b = 1, 2, 3": "3 values into 2",
     "if t > 0: pass": "single value.*tl.where",

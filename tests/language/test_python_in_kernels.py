@@ -74,11 +74,11 @@ def test_value_of(expression, expected):
     assert results(f"tl.store(out, {expression})", before=LIBRARY, n=7) == [expected]
 
 
-def test_unpacking_and_assigning_to_parts():
+def test_unpacking_and_joining_tuples():
     body = """
         a = b = (n, (2, 3), 4, 5)
         first, (x, y), *rest = a
-        a[1][0] += n
+        a = a[:1] + [(x + n, y)] + a[2:]
         for at, value in enumerate([first, x + y, rest[1], a[1][0], b[1][0]]):
             tl.store(out + at, value)
     """

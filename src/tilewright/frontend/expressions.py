@@ -17,7 +17,7 @@ from tilewright.frontend.host import Template
 from tilewright.frontend.structures import Junction, Mismatch, at_compile_time, at_run_time
 from tilewright.language import indexing, operators
 from tilewright.language.arguments import as_int
-from tilewright.language.constants import Specialized, Tuple, rebuild, unwrap
+from tilewright.language.constants import Tuple, unwrap
 from tilewright.language.conversion import as_condition, reshaped, to_tensor
 from tilewright.language.dtypes import constexpr_type, tuple_type
 from tilewright.language.function import TileFunction
@@ -163,7 +163,7 @@ def get_attribute(frame: Frame, owner: Any, name: str) -> Any:
         return owner
     if isinstance(owner, tuple) and name == "values":
         return Tuple(owner)
-    if name == "type" and not isinstance(owner, types.ModuleType | Specialized):
+    if name == "type" and not isinstance(owner, types.ModuleType):
         if isinstance(owner, tuple) and is_run_time(owner):
             return tuple_type(
                 Tuple(get_attribute(frame, item, name) for item in owner), getattr(owner, "_fields", None)
@@ -302,7 +302,7 @@ def _dictionary(frame: Frame, node: ast.Dict) -> dict[Any, Any]:
 
 
 def assign(frame: Frame, target: ast.expr, value: Any) -> None:
-    """Tiles and tuples are values: assigning to a part gives the variable a changed copy."""
+    """Tiles are values: assigning to a part of one gives the variable a changed copy."""
     match target:
         case ast.Name(id=name):
             if type(value) is tensor and not value.handle.name:
@@ -325,16 +325,15 @@ def assign(frame: Frame, target: ast.expr, value: Any) -> None:
             raise frame.error(target, "cannot assign to this expression")
 
 
-def _with_item(owner: Any, index: Any, value: Any) -> Any:
-    if isinstance(owner, tensor) and owner.dtype.is_ptr() and not (isinstance(value, tensor) and value.dtype.is_ptr()):
+def _with_item(owner: Any, index: Any, value: Any) -> tensor:
+    if not isinstance(owner, tensor):
+        hint = "lists are tuples here: build a new one, as in `t[:i] + (x,) + t[i + 1 :]`"
+        raise CompilationError(
+            f"cannot assign to an element of {describe(owner)}", hint=hint * isinstance(owner, tuple)
+        )
+    if owner.dtype.is_ptr() and not (isinstance(value, tensor) and value.dtype.is_ptr()):
         raise CompilationError("assigning to an element of pointers does not write to memory", hint="use tl.store")
-    if isinstance(owner, tensor):
-        return indexing.with_item(owner, index, value)
-    if not isinstance(owner, tuple):
-        raise CompilationError(f"cannot assign to an element of {describe(owner)}")
-    items = list(owner)
-    items[index if isinstance(index, slice) else as_int(index, "a tuple's index")] = value
-    return rebuild(owner, items)
+    return indexing.with_item(owner, index, value)
 
 
 def _unpack(frame: Frame, targets: Sequence[ast.expr], items: list[Any]) -> None:
