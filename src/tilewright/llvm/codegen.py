@@ -1,4 +1,4 @@
-"""Runs LLVM's back ends. llvmlite is imported on first use, because that takes longer than importing all of Tilewright."""
+"""Runs LLVM's back ends. llvmlite is imported on first use: that takes longer than importing all of Tilewright."""
 
 from __future__ import annotations
 

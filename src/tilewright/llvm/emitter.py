@@ -323,7 +323,7 @@ class Emitter:
         body: Callable[[Reg, list[Reg]], Sequence[Reg]],
         hint: str = "",
     ) -> list[Reg]:
-        """`for index in range(start, stop, step): state = body(index, state)`, for a positive step that cannot overflow."""
+        """`for index in range(start, stop, step): state = body(index, state)`, for a step above 0 that cannot wrap."""
 
         def trip(state: list[Reg]) -> tuple[Reg, Sequence[Reg]]:
             following = body(state[0], state[1:])

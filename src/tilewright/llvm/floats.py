@@ -46,7 +46,7 @@ def widen(out: Emitter, code: Reg, dtype: DType) -> Reg:
 
 
 def narrow(out: Emitter, x: Reg, dtype: DType, rounding: str = "rtne") -> Reg:
-    """An f32 rounded to a narrow float. fp8 saturates; the others overflow to infinity, unless they round towards zero."""
+    """An f32 rounded to a narrow float. fp8 saturates; the others overflow, unless they round towards zero."""
     bits = out.bitcast(x, with_scalar(x.type, "i32"))
     magnitude, dropped = bits & 0x7FFFFFFF, 23 - dtype.mantissa_bits
     code = magnitude - (127 - _bias(dtype) << 23)

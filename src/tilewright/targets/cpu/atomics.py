@@ -70,7 +70,7 @@ def atomic_lanes(op: ir.Atomic | ir.AtomicCas, machine: Machine) -> int:
 
 
 class Update(Sink):
-    """Neighbours that fill an aligned 16 bytes are added in one compare-and-swap, which costs what a single one does."""
+    """Neighbours that fill an aligned 16 bytes are added in one compare-and-swap, for the price of one element."""
 
     def __init__(self, tiles: Tiles, op: ir.Atomic | ir.AtomicCas, buffer: Buffer | None) -> None:
         self.tiles, self.op, self.buffer = tiles, op, buffer

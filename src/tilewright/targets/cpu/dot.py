@@ -1,4 +1,4 @@
-"""Matrix products, by a micro-kernel that keeps a block of the result in registers while it runs through the inner axis.
+"""Matrix products, by a micro-kernel that keeps a block of the result in registers along the inner axis.
 
 Each step loads one row of a panel of the right operand, broadcasts one element per row of the left, and multiplies
 and adds: with AVX2 that is 2 + 6 loads for 12 fused instructions on a block of 6 by 16.

@@ -1,6 +1,6 @@
 """Positions along one axis of a tile, for all the lanes of a vector at once.
 
-The usual position is a run-time scalar plus a constant per lane: `j + (0, 1, ..., 7)` along the axis that a loop sweeps,
+The usual position is a run-time scalar plus a constant per lane: `j + (0, 1, ..., 7)` on the axis that a loop sweeps,
 and `i + (0,)` along the others. Slices, reshapes and transposes keep that form, so that an access can be seen to be
 contiguous, or a shuffle of something contiguous. Only where they cannot does the position become a run-time vector.
 """
@@ -86,7 +86,8 @@ Place = tuple[Index, ...]  # one index per axis
 def at(base: Reg, offsets: Sequence[int] = (0,), multiple: int = 1) -> Index:
     """An index in its plainest form."""
     if base.number is not None:
-        base, offsets, multiple = base.out.const("i64", 0), [offset + base.number for offset in offsets], 0
+        number = base.number
+        base, offsets, multiple = base.out.const("i64", 0), [offset + number for offset in offsets], 0
     return Index(base, tuple(offsets) if min(offsets) < max(offsets) else (offsets[0],), multiple)
 
 
@@ -123,7 +124,7 @@ def flattened(place: Place, shape: Shape, out: VectorEmitter) -> Index:
 
 
 def reshaped(place: Place, shape: Shape, source: Shape, out: VectorEmitter) -> Place:
-    """Where a tile of shape `source` holds the element at `place` of its reshaping. Axes that survive keep their index."""
+    """Where a tile of shape `source` holds the element at `place` of its reshaping."""
     found = [at(out.i64(0))] * len(source)
     axes, source_axes = ([axis for axis, extent in enumerate(extents) if extent > 1] for extents in (shape, source))
     while axes:

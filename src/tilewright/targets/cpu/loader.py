@@ -53,9 +53,10 @@ def _was_forked() -> bool:
 class _Pool:
     def __init__(self, image: bytes) -> None:
         chosen = _chosen_threads()
-        stand_aside = (
-            ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        )
+        if sys.platform == "win32":
+            stand_aside = ctypes.windll.kernel32.SwitchToThread
+        else:
+            stand_aside = ctypes.CDLL(None).sched_yield
         exports = ["run", "forget", "settings", abi.POLL, abi.FAIL]
         self.library = host.link(image, exports, {"yield_thread": _address(stand_aside)})
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.library))  # its threads outlive the interpreter

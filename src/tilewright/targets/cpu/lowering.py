@@ -369,7 +369,7 @@ class Lowering:
         if bounds is None:
             return None
         out, now = self.out, present(self.tiles)
-        ordered = sorted(bounds, key=lambda bound: self.plan.start.get(bound.op, -1))
+        ordered = sorted(bounds, key=lambda bound: self.plan.start[bound.op] if bound.op else -1)
         return functools.reduce(out.smax, [out.resize(now[bound], 64) for bound in ordered], out.i64(0))
 
 

@@ -5,7 +5,7 @@ Memory is never touched where the mask is false. Without a mask, a load may read
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.ir import Element
@@ -67,7 +67,7 @@ class Memory:
         other: Reg | None = None,
         stable: bool = False,
     ) -> Reg:
-        """A scalar if all the lanes agree. A `stable` load can be made anywhere in the loop nest, with the same result."""
+        """A scalar if all the lanes agree. A `stable` load gives the same anywhere in the loop nest."""
         out = self.out
         if mask is None:
             data = self._load(element, where, stable)
@@ -171,7 +171,7 @@ class Memory:
         def past_caches() -> None:
             out.effect("void", f"store {data}, {first}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
 
-        self._either(out.icmp("eq", misfit, 0), past_caches, lambda: self._write(data, first))
+        out.either(out.icmp("eq", misfit, 0), past_caches, lambda: self._write(data, first))
 
     def _store(self, element: Element, where: Addresses, data: Reg) -> None:
         out, (pointer, offsets), lanes = self.out, where, where.lanes
@@ -213,17 +213,11 @@ class Memory:
         if self.machine.has_avx512:
             some()
         else:  # a masked store takes some forty micro-operations on AMD's processors
-            self._either(out.all_of(mask), lambda: self._write(data, first), lambda: self._if(out.any_of(mask), some))
-
-    def _if(self, condition: Reg, action: Callable[[], None]) -> None:
-        with self.out.when(condition):
-            action()
-
-    def _either(self, condition: Reg, *actions: Callable[[], None]) -> None:
-        def side(action: Callable[[], None]) -> Callable[[], list[Reg]]:
-            return lambda: action() or []
-
-        self.out.branch(condition, *map(side, actions))
+            out.either(
+                out.all_of(mask),
+                lambda: self._write(data, first),
+                lambda: out.either(out.any_of(mask), some, lambda: None),
+            )
 
     # ---- Lane by lane
 

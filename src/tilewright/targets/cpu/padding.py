@@ -1,7 +1,7 @@
 """Finds the rows, columns and inner steps of a `dot` that are only padding.
 
-A row or column is padding if all that it flows into is stored under a bound that leaves it out. An inner step is padding
-if both operands are filled with zeros there. The bounds are scalars that can be computed before the `dot`.
+A row or column is padding if all that it flows into is stored under a bound that leaves it out. An inner step is
+padding if both operands are filled with zeros there. The bounds are scalars that can be computed before the `dot`.
 """
 
 from __future__ import annotations

@@ -23,20 +23,25 @@ from tilewright.targets.cpu.vectors import VectorEmitter
 
 _SMALL_GRID = 24_000  # rough cycles, below which waking other threads costs more than it saves
 _CHUNKS_PER_RANGE = 16
-_MOST_RANGES = 64
+_MOST_RANGES = 48  # keeps the launcher's frame within a page, so that no system needs it probed
 _SPINS = 4000  # before an idle thread sleeps
 _POLLS_PER_SIGNAL_CHECK = 128
+_STALLS_PER_THREAD = 128  # polls from spin loops in which no program starts: about a millisecond
+_HOPELESS_STALLS = 1 << 18
 _OPEN = 1 << 32  # in `Settings.gate`, whose low half counts the threads that are inside
 
 
 class _Job(ctypes.Structure):
     """A launch. `counters` points at the next program of each range, a cache line apart."""
 
-    _fields_ = abi.words("context", "slots", "x", "y", "z", "total", "begin", "span", "ranges", "chunk", "counters", "status", "active", "extras")  # fmt: skip
+    _fields_ = [
+        *abi.words("context", "slots", "x", "y", "z", "total", "status", "active"),
+        *abi.words("begin", "span", "ranges", "chunk", "counters", "stalls", "stalled_at"),
+    ]
 
 
 class _Worker(ctypes.Structure):
-    _fields_ = abi.words("fuel", "burnt", "job", "launches", "polls", "last_seen")
+    _fields_ = abi.words("fuel", "burnt", "job", "launches", "polls")
 
 
 _DECLARATIONS = f"""
@@ -104,11 +109,21 @@ class _Function(VectorEmitter):
         if self._pause:
             self.effect("void", self._pause)
 
+    def fill(self, record: Reg, layout: type[ctypes.Structure], **values: Reg | int) -> None:
+        for name, value in values.items():
+            self.set(record, getattr(layout, name), value)
+
+    def new(self, layout: type[ctypes.Structure], **values: Reg | int) -> Reg:
+        """A record on the stack. The fields that are not given are zero."""
+        record = self.alloca(f"[{ctypes.sizeof(layout)} x i8]", CACHE_LINE)
+        self.fill(record, layout, **{field[0]: values.get(field[0], 0) for field in layout._fields_})
+        return record
+
     def worker(self, job: Reg, launches: Reg) -> Reg:
-        worker = self.alloca(f"[{ctypes.sizeof(_Worker)} x i8]")
-        for field, value in zip(_Worker._fields_, (abi.FUEL, 0, job, launches, 0, -1), strict=True):
-            self.set(worker, getattr(_Worker, field[0]), value)
-        return worker
+        return self.new(_Worker, fuel=abi.FUEL, job=job, launches=launches)
+
+    def call_openmp(self, type: str, function: ctypes._CField, *args: Reg) -> Reg:
+        return self.call(type, self.get(self.settings, function, "ptr").ref, *args)
 
 
 class _Module:
@@ -130,13 +145,13 @@ class _Module:
 
 def source(triple: str) -> str:
     module = _Module(triple)
-    for define in (_drain, _poll, _fail, _wait, _own_threads, _openmp_threads, _run):
+    for define in (_drain, _extra_threads, _poll, _fail, _wait, _own_threads, _openmp_threads, _run):
         define(module)
     return "\n".join(module.text)
 
 
 def _drain(module: _Module) -> None:
-    """drain(job, home, launches, budget) runs programs until none is left, or what is left would burn over `budget`."""
+    """drain(job, home, launches, budget) runs programs until none is left, or what is left would burn `budget`."""
     with module.function("drain", "ptr", "i64", "i64", "i64") as (f, (job, home, launches, budget)):
         context, worker = f.get(job, _Job.context, "ptr"), f.worker(job, launches)
         size, ranges, chunk = f.get(context, Context.scratch_bytes), f.get(job, _Job.ranges), f.get(job, _Job.chunk)
@@ -168,7 +183,7 @@ def _drain(module: _Module) -> None:
                 left = f.smin(end - last, 1 << 20)
 
                 def over_budget() -> list[Reg]:
-                    return [f.icmp("sgt", average_work() * left, budget)]
+                    return [f.icmp("sge", average_work() * left, budget)]
 
                 return f.branch(
                     f.icmp("ne", budget, 0) & f.icmp("ne", left, 0), over_budget, lambda: [f.icmp("eq", left, 0)]
@@ -190,9 +205,29 @@ def _drain(module: _Module) -> None:
             f.set(context, Context.work, average_work())
         f.call("void", "@free", memory)
 
+
+def _extra_threads(module: _Module) -> None:
     with module.function("extra_thread", "ptr") as (f, (job,)):
-        f.call("i64", "@drain", job, f.i64(0), f.i64(0), f.i64(0))
+        one_program = f.i64(1)  # as a budget
+        f.call("i64", "@drain", job, f.i64(0), f.i64(0), one_program)
         f.update("sub", job, _Job.active, 1)
+
+    with module.function("note_stall", "ptr") as (f, (job,)):
+        started = f.get(f.get(job, _Job.counters, "ptr"))
+        f.leave_if(f.icmp("sge", started, f.get(job, _Job.total)))
+        with f.when(f.icmp("ne", f.update("xchg", job, _Job.stalled_at, started), started)):
+            f.set(job, _Job.stalls, 0)
+        stalls = f.update("add", job, _Job.stalls, 1)
+        with f.when(f.icmp("sge", f.get(job, _Job.active), MOST_THREADS)):
+            with f.when(f.icmp("sgt", stalls, _HOPELESS_STALLS)):
+                f.set_if_zero(job, _Job.status, f.i64(abi.NO_THREADS))
+            f.leave()
+        f.leave_if(f.icmp("ne", stalls & _STALLS_PER_THREAD - 1, _STALLS_PER_THREAD - 1))
+        f.update("add", job, _Job.active, 1)
+        thread = f.call("i64", "@PyThread_start_new_thread", f.symbol("extra_thread"), job)
+        with f.when(f.icmp("eq", f.resize(thread, 32), -1)):
+            f.update("sub", job, _Job.active, 1)
+            f.set_if_zero(job, _Job.status, f.i64(abi.NO_THREADS))
 
 
 def _poll(module: _Module) -> None:
@@ -204,24 +239,12 @@ def _poll(module: _Module) -> None:
         f.leave_if(f.holds(job, _Job.status), 1)
         with f.when(f.icmp("ne", waiting, 0)):
             f.call("i32", "@yield_thread")
-            started = f.get(f.get(job, _Job.counters, "ptr"))
-            stalled = f.icmp("eq", started, f.get(worker, _Worker.last_seen))
-            f.set(worker, _Worker.last_seen, started)
-            room = f.icmp("slt", f.get(job, _Job.active), MOST_THREADS)
-            # `extras` names the program that a new thread is on its way to, so that only one is sent.
-            with f.when(stalled & room & f.icmp("slt", started, f.get(job, _Job.total))):
-                with f.when(f.icmp("ne", f.update("xchg", job, _Job.extras, started), started)):
-                    f.update("add", job, _Job.active, 1)
-                    thread = f.call("i64", "@PyThread_start_new_thread", f.symbol("extra_thread"), job)
-                    with f.when(f.icmp("eq", f.resize(thread, 32), -1)):
-                        f.update("sub", job, _Job.active, 1)
-                        f.set_if_zero(job, _Job.status, f.i64(abi.NO_THREADS))
+            f.call("i64", "@note_stall", job)
         with f.when(f.holds(worker, _Worker.launches) & f.icmp("eq", polls & _POLLS_PER_SIGNAL_CHECK - 1, 0)):
             state = f.call("i32", "@PyGILState_Ensure")
             with f.when(f.icmp("ne", f.call("i32", "@PyErr_CheckSignals"), 0)):  # only ever on the main thread
-                f.call(
-                    "void", "@PyErr_Fetch", *(f.field(f.settings, Settings.exception.offset + 8 * k) for k in range(3))
-                )
+                parts = [f.field(f.settings, Settings.exception.offset + 8 * k) for k in range(3)]
+                f.call("void", "@PyErr_Fetch", *parts)
                 f.set(job, _Job.status, abi.INTERRUPTED)
             f.call("void", "@PyGILState_Release", state)
         f.leave(f.resize(f.holds(job, _Job.status), 64))
@@ -276,9 +299,8 @@ def _own_threads(module: _Module) -> None:
         for child in (thread * 2 + 1, thread * 2 + 2):
             with f.when(f.icmp("sle", child, f.get(f.settings, Settings.started))):
                 sleeper = f.advance(f.symbol("sleepers"), 8, child * 2)
-                with f.when(f.icmp("ne", f.get(sleeper, asleep), 0)):
-                    with f.when(f.icmp("ne", f.update("xchg", sleeper, asleep, 0), 0)):
-                        f.call("void", "@PyThread_release_lock", f.get(sleeper, lock, "ptr"))
+                with f.when(f.icmp("ne", f.update("xchg", sleeper, asleep, 0), 0)):
+                    f.call("void", "@PyThread_release_lock", f.get(sleeper, lock, "ptr"))
 
     with module.function("own_thread", "i64") as (f, (thread,)):
         settings, sleeper = f.settings, f.advance(f.symbol("sleepers"), 8, thread * 2)
@@ -336,19 +358,17 @@ def _own_threads(module: _Module) -> None:
 
 def _openmp_threads(module: _Module) -> None:
     with module.function("openmp_thread", "ptr") as (f, (job,)):
-        thread = f.call("i32", f.get(f.settings, Settings.omp_get_thread_num, "ptr").ref)
+        thread = f.call_openmp("i32", Settings.omp_get_thread_num)
         f.call("i64", "@take_part", job, f.resize(thread, 64))
 
 
 def _run(module: _Module) -> None:
     with module.function("run", "ptr", "ptr", "i64", "i64", "i64", exported=True) as (f, (context, slots, x, y, z)):
         settings, total = f.settings, x * y * z
-        job = f.alloca(f"[{ctypes.sizeof(_Job)} x i8]", CACHE_LINE)
-        counters = f.alloca(f"[{(_MOST_RANGES - 1) * CACHE_LINE} x i8]", CACHE_LINE)
+        counters = f.alloca(f"[{_MOST_RANGES * CACHE_LINE} x i8]", CACHE_LINE)
         waits = f.holds(context, Context.waits)
-        values = (context, slots, x, y, z, total, 0, total, 1, f.select(waits, f.i64(1), total), counters, 0, 0, -1)
-        for field, value in zip(_Job._fields_, values, strict=True):
-            f.set(job, getattr(_Job, field[0]), value)
+        job = f.new(_Job, context=context, slots=slots, x=x, y=y, z=z, total=total)
+        f.fill(job, _Job, span=total, ranges=1, chunk=f.select(waits, f.i64(1), total), counters=counters)
         f.set(counters, 0, 0)
 
         def alone() -> None:
@@ -360,14 +380,13 @@ def _run(module: _Module) -> None:
         has_team, chosen = f.holds(settings, Settings.GOMP_parallel), f.holds(settings, Settings.threads_are_chosen)
         threads = f.branch(
             has_team & ~chosen,
-            lambda: [f.resize(f.call("i32", f.get(settings, Settings.omp_get_max_threads, "ptr").ref), 64)],
+            lambda: [f.resize(f.call_openmp("i32", Settings.omp_get_max_threads), 64)],
             lambda: [f.get(settings, Settings.threads)],
         )[0]
         with f.when(f.icmp("sle", threads, 1)):
             alone()
-        with f.when(
-            f.icmp("slt", f.smin(total, _SMALL_GRID) * f.smin(f.get(context, Context.work), _SMALL_GRID), _SMALL_GRID)
-        ):
+        work = f.smin(total, _SMALL_GRID) * f.smin(f.get(context, Context.work), _SMALL_GRID)
+        with f.when(f.icmp("slt", work, _SMALL_GRID)):
             with f.when(~f.holds(context, Context.loops) | waits):
                 alone()
             # The work is only that of the last launch, so keep an eye on it.
@@ -376,22 +395,14 @@ def _run(module: _Module) -> None:
             f.leave_if(f.icmp("sge", f.get(counters), total) | f.holds(job, _Job.status), f.get(job, _Job.status))
 
         begin = f.get(counters)
-        ranges = f.select(waits, f.i64(1), f.smin(threads, _MOST_RANGES - 1))
+        ranges = f.select(waits, f.i64(1), f.smin(threads, _MOST_RANGES))
         span = f.arith("udiv", total - begin + ranges - 1, ranges)
         chunk = f.select(waits, f.i64(1), f.smax(f.arith("udiv", span, _CHUNKS_PER_RANGE), 1))
-        for field, value in ((_Job.begin, begin), (_Job.span, span), (_Job.ranges, ranges), (_Job.chunk, chunk)):
-            f.set(job, field, value)
+        f.fill(job, _Job, begin=begin, span=span, ranges=ranges, chunk=chunk)
         f.each(ranges, lambda which: f.set(f.advance(counters, 1, which * CACHE_LINE), 0, begin + which * span))
         with f.when(has_team):
-            team = f.resize(threads, 32)
-            f.call(
-                "void",
-                f.get(settings, Settings.GOMP_parallel, "ptr").ref,
-                f.symbol("openmp_thread"),
-                job,
-                team,
-                f.i32(0),
-            )
+            team, no_flags = f.resize(threads, 32), f.i32(0)
+            f.call_openmp("void", Settings.GOMP_parallel, f.symbol("openmp_thread"), job, team, no_flags)
             f.call("i64", "@wait", job, f.field(job, _Job.active))
             f.leave(f.get(job, _Job.status))
         with f.when(~f.set_if_zero(settings, Settings.busy, f.i64(1))):  # with another Python thread's launch

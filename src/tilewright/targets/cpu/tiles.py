@@ -1,4 +1,4 @@
-"""Computes one vector's worth of any tile, on demand. A result is a scalar wherever all its lanes are known to agree."""
+"""Computes one vector's worth of any tile, on demand. A result is a scalar if its lanes are known to agree."""
 
 from __future__ import annotations
 

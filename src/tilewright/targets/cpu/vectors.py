@@ -117,6 +117,13 @@ class VectorEmitter(Emitter):
     def call(self, type: str, function: str, *args: Reg) -> Reg:
         return self.effect(type, f"call {type} {function}({', '.join(map(str, args))})")
 
+    def either(self, condition: Reg, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        def run(action: Callable[[], None]) -> list[Reg]:
+            action()
+            return []
+
+        self.branch(condition, lambda: run(then), lambda: run(otherwise))
+
     def each(self, stop: Reg | int, body: Callable[[Reg], object], start: Reg | int = 0, step: int = 1) -> None:
         """`for index in range(start, stop, step): body(index)`. A single trip needs no loop."""
 
@@ -194,9 +201,9 @@ class VectorEmitter(Emitter):
     def any_of(self, mask: Reg) -> Reg:
         return self.intrinsic("i1", "vector.reduce.or", mask) if lanes_of(mask.type) else mask
 
-    def transposed(self, rows: Sequence[Reg]) -> list[Reg]:
+    def transposed(self, square: Sequence[Reg]) -> list[Reg]:
         """A square of 4, 8 or 16 vectors, turned. All but the last steps stay within groups of four lanes."""
-        size, rows = len(rows), list(rows)
+        size, rows = len(square), list(square)
 
         def exchange(distance: int, low: Sequence[int], high: Sequence[int]) -> None:
             for row in range(size):
