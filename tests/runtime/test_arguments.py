@@ -196,6 +196,11 @@ def test_parameters_may_share_a_name_with_an_option():
     assert out[0] == 13
 
 
+def test_a_kernel_may_name_its_variants():
+    kernel = fresh(put, repr=lambda variant: f"put {variant.signature['out']}={variant.constants['value']}")
+    assert kernel[(1,)](np.zeros(1), 1).name == "put__fp64_1"
+
+
 def test_hooks_see_launches(monkeypatch):
     events = []
     kernel = fresh(put, launch_metadata=lambda grid, metadata, args: {"value": args["value"]})

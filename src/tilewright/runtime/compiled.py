@@ -65,7 +65,7 @@ class CompiledKernel:
         adjusted = device.adjust(options) if device else options
         self.hash, self.interface, self.binary = compiler.build(src, target.removeprefix("sim:"), adjusted, settings)
         binary = self.binary
-        self.name = src.name if binary.target == "cpu" else binary.name  # all CPU kernels share one symbol
+        self.name = compiler.kernel_name(src) if binary.target == "cpu" else binary.name  # CPU kernels share a symbol
         self.kernel, self.remarks = binary.image, binary.remarks
         self.asm: dict[str, Any] = dict(binary.asm)
         if binary.image:

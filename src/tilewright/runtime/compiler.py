@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import os
+import re
+import types
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -86,20 +88,29 @@ def interface_of(source: ASTSource, settings: Settings) -> Interface:
         return cache.get_or_build(_key(source, settings, "interface"), lambda: _front_end(source, settings)[1])
 
 
+def kernel_name(source: ASTSource) -> str:
+    """The function's own name, unless `@jit(repr=...)` makes another from the signature and the constants."""
+    if (rename := getattr(source.fn, "repr", None)) is None:
+        return source.name
+    constants = {source.fn.arg_names[path[0]]: value for path, value in source.constants.items()}
+    name = str(rename(types.SimpleNamespace(fn=source.fn, signature=source.signature, constants=constants)))
+    return name if name == source.name else re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
+
+
 def _front_end(source: ASTSource, settings: Settings) -> Front:
     from tilewright import frontend
     from tilewright.analysis.effects import accessed
 
     kernel = frontend.build_kernel(source.fn, source.arguments, settings)
-    if (rename := getattr(source.fn, "repr", None)) and (name := rename(source)).isidentifier() and name.isascii():
-        kernel.name = name if name != source.name else kernel.name
+    if (name := kernel_name(source)) != source.name:
+        kernel.name = name
     return kernel, Interface(tuple(param.element for param in kernel.params), *accessed(kernel))
 
 
 def _key(source: ASTSource, settings: Settings, *rest: object) -> str:
     # Messages and line tables name the source's place. Its folder stays out, so that caches can move between machines.
-    span, rename = source.fn.span, getattr(source.fn, "repr", None)
-    place = os.path.basename(span.file), span.line, rename and rename(source)
+    span = source.fn.span
+    place = os.path.basename(span.file), span.line, kernel_name(source)
     return cache.digest(cache.compiler_fingerprint(), source.hash(), place, settings, *rest)
 
 

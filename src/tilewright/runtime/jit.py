@@ -14,7 +14,7 @@ from tilewright.errors import LaunchError
 from tilewright.language.constants import unwrap
 from tilewright.language.context import Settings
 from tilewright.language.function import ConstexprFunction, KernelParam, TileFunction, constexpr_function
-from tilewright.runtime import compiler, devices, native, specialize
+from tilewright.runtime import compiler, devices, forking, native, specialize
 from tilewright.runtime.arrays import MockTensor, TensorWrapper, reinterpret
 from tilewright.runtime.compiled import CompiledKernel, writes_to_overlap
 from tilewright.runtime.devices import Device
@@ -142,6 +142,7 @@ class JITFunction(TileFunction, KernelInterface):
         """Must every launch go through `run`?"""
         return type(self).run is not _plain_run or "run" in self.__dict__ or bool(self.pre_run_hooks)
 
+    @forking.postponed()
     def prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Prepared:
         """Finds or compiles the variant that suits these arguments."""
         try:

@@ -20,6 +20,14 @@ class ArgumentError(LaunchError, TypeError):
     """An argument is missing, surplus or of the wrong kind."""
 
 
+class NumberTooLargeError(ArgumentError, OverflowError):
+    """An integer does not fit its parameter's type."""
+
+
+class OptionError(LaunchError, ValueError, AssertionError):
+    """A launch option has an impossible value. Code written for Triton expects an AssertionError."""
+
+
 class UnknownKeywordError(ArgumentError, KeyError):
     """A keyword is neither a parameter nor a launch option."""
 
@@ -71,10 +79,10 @@ def parse_options(given: Mapping[str, Any], target: str) -> tuple[Options, Setti
     for name, (least, most) in _COUNTS.items():
         if name in given:
             if not hasattr(given[name], "__index__") or not least <= given[name] <= most:
-                raise LaunchError(f"{name} must be a whole number from {least} to {most}, not {given[name]!r}")
+                raise OptionError(f"{name} must be a whole number from {least} to {most}, not {given[name]!r}")
             fields[name] = operator.index(given[name])
     if (warps := fields.get("num_warps", 1)) & (warps - 1):
-        raise LaunchError(f"num_warps must be a power of two, not {warps}")
+        raise OptionError(f"num_warps must be a power of two, not {warps}")
     if given.get("extern_libs"):
         fields["extern_libs"] = tuple(sorted((name, str(path)) for name, path in dict(given["extern_libs"]).items()))
     options, device = Options(**fields), gpu_target(target)

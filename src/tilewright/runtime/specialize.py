@@ -27,7 +27,7 @@ from tilewright.language.function import KernelParam, TileFunction
 from tilewright.runtime.arrays import EVERYWHERE, Array, Place, read_array
 from tilewright.runtime.descriptors import TensorDescriptor
 from tilewright.runtime.devices.protocol import Number
-from tilewright.runtime.options import ArgumentError
+from tilewright.runtime.options import ArgumentError, NumberTooLargeError
 
 VECTOR_BYTES = 16  # the widest access that alignment can allow
 
@@ -179,8 +179,10 @@ def _convert(name: str, value: Number, kind: dtypes.dtype) -> Number:
         return float(value)
     if kind.is_bool():
         return bool(value)
-    if isinstance(value, float) or not kind.ir.lowest <= value <= kind.ir.highest:
-        raise ArgumentError(f"{name} is {value}, which {kind} cannot hold")
+    if isinstance(value, float):
+        raise ArgumentError(f"{name} is declared as {kind}, and was given the float {value}")
+    if not kind.ir.lowest <= value <= kind.ir.highest:
+        raise NumberTooLargeError(f"{name} is {value}, which {kind} cannot hold")
     return int(value)
 
 

@@ -10,9 +10,10 @@ import sys
 from typing import NamedTuple
 
 from tilewright.errors import LaunchError
-from tilewright.runtime import environment
+from tilewright.runtime import environment, forking
 from tilewright.runtime.arrays import HOST, Place
 from tilewright.runtime.devices.protocol import Device, Launch, Program
+from tilewright.targets.nvidia import driver
 
 __all__ = ["Device", "Launch", "Program", "current_place", "device_for", "open_device"]
 
@@ -38,6 +39,7 @@ def device_for(place: Place, target: str | None = None) -> Device:
 
 
 @functools.cache
+@forking.postponed()
 def open_device(place: Place, target: str | None) -> Device:
     named = [kind for kind in KINDS if target is None or re.fullmatch(kind.pattern, str(target))]
     if not named:
@@ -59,8 +61,6 @@ def open_device(place: Place, target: str | None) -> Device:
 
 def current_place(target: str | None = None) -> Place:
     """Where work belongs when no array says: the current GPU if there is one, unless a host target was chosen."""
-    from tilewright.targets.nvidia import driver
-
     chosen = target or os.environ.get("TILEWRIGHT_TARGET") or ("interpreter" if environment.interpreting() else "")
     if any(kind.place == "cpu" and re.fullmatch(kind.pattern, str(chosen)) for kind in KINDS):
         return HOST

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright import ir
+from tilewright import interpreter, ir
 from tilewright.runtime.devices.protocol import Device, Launch, Program
 from tilewright.targets.binary import Binary
 
@@ -43,6 +43,4 @@ class InterpretedProgram(Program):
         self.kernel = kernel
 
     def launch(self, launch: Launch) -> None:
-        from tilewright import interpreter
-
         interpreter.run(self.kernel, launch.grid, launch.values, regions(launch))

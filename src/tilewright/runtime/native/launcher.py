@@ -14,7 +14,7 @@ from tilewright import ir
 from tilewright.errors import InternalError
 from tilewright.language.dependencies import Dependencies
 from tilewright.language.function import TileFunction
-from tilewright.runtime import environment
+from tilewright.runtime import environment, forking
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.devices.protocol import Device, argument_bytes
 from tilewright.runtime.grid import check_grid
@@ -94,6 +94,7 @@ class Launcher:
         self._forms: list[_Form] = []  # the builtin reads this very list, so it only ever grows
         self._describe: Callable[..., int] | None = None
 
+    @forking.postponed()
     def go_native(self) -> bool:
         if self._describe is None and _usable():
             from tilewright.runtime.native import builtins, readers
@@ -108,6 +109,7 @@ class Launcher:
         _launches_in_python += 1
         return (self._describe is not None or _launches_in_python >= PATIENCE) and self.go_native()
 
+    @forking.postponed()
     def remember(self, seen: Seen, terms: Terms | None = None) -> None:
         """Leaves a plan, if the launch can be repeated natively. `CompiledKernel.run` has no terms."""
         device, arrays = seen.device, seen.call.arrays.values()
