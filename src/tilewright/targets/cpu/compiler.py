@@ -58,7 +58,8 @@ def compile_for(kernel: ir.Kernel, processor: Machine, options: Options) -> Bina
     if options.keep_stages:
         asm["asm"] = target.emit_assembly(module())
     image = bytes(target.emit_object(module()))
-    return Binary("cpu", abi.ENTRY, image, asm, remarks=tuple(kernel.remarks), extra={"profile": lowering.profile()})
+    extra: dict[str, object] = {"profile": lowering.profile(), "machine": processor}
+    return Binary("cpu", abi.ENTRY, image, asm, remarks=tuple(kernel.remarks), extra=extra)
 
 
 @functools.cache

@@ -98,16 +98,19 @@ def _native() -> Machine:
     return Machine(host.triple(), str(llvm.get_host_cpu_name()), features)
 
 
-def current() -> Machine:
-    """This machine's processor, or as much of it as TILEWRIGHT_CPU_ISA allows."""
-    native, name = _native(), os.environ.get("TILEWRIGHT_CPU_ISA", "")
-    if not name:
-        return native
-    usable = [
-        choice
-        for choice, (architecture, _, features) in INSTRUCTION_SETS.items()
+def usable_choices() -> list[str]:
+    native = _native()
+    return [
+        name
+        for name, (architecture, _, features) in INSTRUCTION_SETS.items()
         if (native.is_x86 and all(map(native.has, features)) if architecture == "x86_64" else native.is_arm)
     ]
-    if name not in usable:
-        raise LaunchError(f"TILEWRIGHT_CPU_ISA is {name!r}, but this processor has only: {', '.join(usable)}")
-    return named(name, native.triple)
+
+
+def current() -> Machine:
+    """This machine's processor, or as much of it as TILEWRIGHT_CPU_ISA allows."""
+    name = os.environ.get("TILEWRIGHT_CPU_ISA", "")
+    if name and name not in usable_choices():
+        choices = ", ".join(usable_choices()) or "its own"
+        raise LaunchError(f"TILEWRIGHT_CPU_ISA is {name!r}, but this processor has only: {choices}")
+    return named(name, _native().triple) if name else _native()

@@ -1,0 +1,288 @@
+"""What the CPU back end's shortcuts must not get wrong, on every instruction set that this machine can run."""
+
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+import pytest
+from support.arrays import bfloat16, blank, each, same, whole
+
+import tilewright as tw
+import tilewright.language as tl
+from tilewright.targets.cpu import machine
+from tilewright.targets.cpu.dot import strips
+
+
+@pytest.fixture(
+    params=["", *[name for name in machine.usable_choices()[:-1] if name != "sse4"]], ids=lambda name: name or "native"
+)
+def run(request, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CPU_ISA", request.param)
+    fresh = {}
+
+    def run(kernel, programs, *args, **options):
+        own = fresh.setdefault(kernel, tw.jit(kernel.fn))  # one that has not been compiled for another set
+        compiled = own[(programs,)](*args, **options, target="cpu")
+        assert compiled.binary.extra["machine"] == machine.current()
+        return compiled
+
+    return run
+
+
+def fenced(values, at_end=True):
+    """A copy that ends, or starts, at a page that may not be touched."""
+    if sys.platform == "win32":
+        pytest.skip("needs mprotect")
+    page, size = mmap.PAGESIZE, -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in (0, page + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    start = page + (size - values.nbytes if at_end else 0)
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+# ---- Masks as loop bounds
+
+
+@tw.jit(do_not_specialize=["low", "high"])
+def window_sum(x, out, total, low, high, STEP: tl.constexpr, N: tl.constexpr):
+    i = tl.arange(0, N)
+    inside = (i >= low) & (i < high)
+    row = tl.load(x + (i - low) * STEP, mask=inside, other=2)
+    tl.store(out + (i - low) * STEP, row + 1, mask=inside)
+    tl.store(total, tl.sum(row.to(tl.float32)))
+
+
+@each("dtype,step", [(np.int8, 1), (np.float16, 1), (np.float32, 1), (np.float64, 1), (np.float32, 2)])
+def test_nothing_outside_the_bounds_is_touched(run, dtype, step):
+    for low, high in [(0, 200), (0, 1), (0, 97), (3, 5), (5, 150), (64, 128), (199, 200)]:
+        for at_end in (False, True):
+            values = whole((high - low - 1) * step + 1, dtype)
+            x, out, total = fenced(values, at_end), fenced(np.zeros_like(values), at_end), blank(1, np.float32)
+            run(window_sum, 1, x, out, total, low, high, step, 200)
+            same(out[::step], values[::step] + 1)
+            same(total, values[::step].astype(float).sum() + 2 * (200 - high + low))
+
+
+@tw.jit(do_not_specialize=["n"])
+def look_up_padding(codes, table, out, n, far, N: tl.constexpr):
+    i = tl.arange(0, N)
+    through_fill = tl.load(table + tl.load(codes + i, mask=i < n, other=far))
+    tl.store(out + i, through_fill + tl.load(table + tl.where(i < n - N, far, 1)))
+
+
+def test_addresses_that_no_lane_has_are_not_loaded(run):
+    """With no padding the fill value is never an index, and the comparison never holds."""
+    codes, table, out = whole(128, np.int32, 0, 3), fenced(np.arange(4, dtype=np.int32)), blank(128, np.int32)
+    run(look_up_padding, 1, codes, table, out, 128, 9, 128)
+    same(out, codes + 1)
+
+
+@tw.jit(do_not_specialize=["start", "n"])
+def compare_positions(out, start, n, N: tl.constexpr):
+    i = tl.arange(0, N)
+    j = start + i
+    tl.store(out + i, tl.where(j < n, 1, 0) + tl.where(j <= n, 2, 0) + tl.where(j > n, 4, 0) + tl.where(n <= j, 8, 0))
+    tl.store(out + N + i, 1, mask=(j < n) != (start < 0))
+
+
+def test_comparisons_that_split_the_loop(run):
+    for start, n in [(0, 0), (0, 63), (0, 64), (0, 65), (-70, 3), (5, 1000), (2**31 - 40, 2**31 - 20), (2**31 - 9, 0)]:
+        out = blank((2, 256), np.int32, 0)
+        run(compare_positions, 1, out, start, n, 256)
+        j = (start + np.arange(256)).astype(np.int32)
+        same(out, [(j < n) + 2 * (j <= n) + 4 * (j > n) + 8 * (j >= n), (j < n) != (start < 0)])
+
+
+@tw.jit(do_not_specialize=["n"])
+def padded_twice(x, out, n, N: tl.constexpr):
+    i = tl.arange(0, N)
+    grown = tl.exp2(tl.load(x + i, mask=i < n, other=3.0))
+    tl.store(out + i, grown + tl.sum(grown) + tl.min(grown) + tl.flip(grown))
+
+
+@each("size", [128, 100])
+def test_padding_of_a_held_tile_keeps_its_value(run, size):
+    for n in (0, 1, 37, 64, 99, size):
+        x, out = whole(size, np.float32, 4, 6), blank(size, np.float32)
+        run(padded_twice, 1, x, out, n, size)
+        grown = 2 ** np.where(np.arange(size) < n, x, 3)
+        same(out, grown + grown.sum() + grown.min() + grown[::-1])
+
+
+# ---- Fusion and aliasing
+
+
+@tw.jit
+def increment_overlapping_rows(x, stride, N: tl.constexpr):
+    at = x + tl.arange(0, 4)[:, None] * stride + tl.arange(0, N)[None, :]
+    tl.store(at, tl.load(at) + 1)
+
+
+def test_update_in_place_reads_everything_first(run):
+    x = np.arange(64 + 3 * 8, dtype=np.int32)
+    run(increment_overlapping_rows, 1, x, 8, 64)
+    same(x, np.arange(len(x)) + 1)
+
+
+@tw.jit
+def shuffle_carried(x, out, trips, N: tl.constexpr):
+    at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
+    a = tl.load(x + at)
+    b, c = a + 1, a * 2
+    for _ in range(trips):
+        a, b, c = b, a + tl.trans(c), tl.trans(c) - 1
+    tl.store(out + at, a + 3 * b + 7 * c)
+
+
+@each("size", [16, 6])
+def test_carried_tiles_change_all_at_once(run, size):
+    a, out = whole((size, size), np.int32), blank((size, size), np.int32)
+    run(shuffle_carried, 1, a, out, 3, size)
+    b, c = a + 1, a * 2
+    for _ in range(3):
+        a, b, c = b, a + c.T, c.T - 1
+    same(out, a + 3 * b + 7 * c)
+
+
+# ---- Addresses that wrap around
+
+
+@tw.jit(do_not_specialize=["start", "period"])
+def periodic(x, out, start, period, N: tl.constexpr):
+    i = tl.arange(0, N)
+    j = start + i
+    tl.store(out + i, tl.load(x + j % period + 100 * (j // period)) - 3 * tl.load(x + j // period % 7))
+
+
+def test_quotients_and_remainders_as_addresses(run):
+    x = np.arange(-40_000, 40_000, dtype=np.int32)
+    for start, period in [(0, 49), (13, 64), (7, 1), (-100, 49), (0, -49), (5, 1000), (3, 9)]:
+        out, j = blank(256, np.int32), start + np.arange(256)
+        run(periodic, 1, x[40_000:], out, start, period, 256)
+        quotient = np.trunc(j / period).astype(int)
+        same(out, np.fmod(j, period) + 100 * quotient - 3 * np.fmod(quotient, 7))
+
+
+# ---- Transposition and dot
+
+
+@tw.jit
+def transpose(x, out, rows, columns, R: tl.constexpr, C: tl.constexpr):
+    r, c = tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
+    inside = (r < rows) & (c < columns)
+    tl.store(out + c * rows + r, tl.load(x + r * columns + c, mask=inside), mask=inside)
+
+
+@each(
+    "dtype,tile",
+    [(np.float32, (32, 48)), (np.int8, (32, 32)), (np.bool_, (16, 16)), (np.float64, (16, 24)), (bfloat16, (12, 20))],
+)
+def test_transposition_in_blocks(run, dtype, tile):
+    for shape in (tile, (tile[0] - 3, tile[1] - 5)):
+        x, out = (
+            fenced(whole(shape, dtype, 0, 99) if dtype is not np.bool_ else whole(shape, int) > 0),
+            blank(shape[::-1], dtype),
+        )
+        compiled = run(transpose, 1, x, out, *shape, *tile)
+        same(out, x.T)
+    assert any("transposed in blocks" in remark.text for remark in compiled.remarks)
+
+
+@tw.jit(do_not_specialize=["m", "n", "k"])
+def ragged_product(a, b, out, sums, m, n, k, SUMS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    i, j = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :]
+    total = tl.full((M, N), 1.0, tl.float32)
+    for done in range(0, k, K):
+        inner = done + tl.arange(0, K)
+        left = tl.load(a + i * k + inner[None, :], mask=(i < m) & (inner[None, :] < k), other=0.0)
+        right = tl.load(b + inner[:, None] * n + j, mask=(inner[:, None] < k) & (j < n), other=0.0)
+        total = tl.dot(left, right, 2 * total)
+    tl.store(out + i * n + j, total, mask=(i < m) & (j < n))
+    if SUMS:  # now the rows past m count after all
+        tl.store(sums + j, tl.sum(total, 0)[None, :], mask=j < n)
+
+
+@each("with_sums,tile", [(False, (32, 80, 32)), (True, (32, 64, 32)), (False, (7, 19, 9))])
+def test_dot_skips_only_padding(run, with_sums, tile):
+    for m, n, k in [(*tile[:2], 64), (1, 1, 1), (7, 17, 33), (tile[0] - 1, tile[1] - 2, 70)]:
+        a, b = fenced(whole((m, k), np.float32)), fenced(whole((k, n), np.float32, seed=1))
+        out, sums = blank((m, n), np.float32), blank(n, np.float32)
+        run(ragged_product, 1, a, b, out, sums, m, n, k, with_sums, *tile)
+        want = np.ones((tile[0], n))
+        for done in range(0, k, tile[2]):
+            want *= 2
+            want[:m] += a[:, done : done + tile[2]] @ b[done : done + tile[2]]
+        same(out, want[:m])
+        if with_sums:
+            same(sums, want.sum(0))
+
+
+def test_strips_cover_every_number_of_rows():
+    for most in range(1, 9):
+        for rows in range(1, 100):
+            covered = [
+                row + k
+                for start, stop, height in strips(rows, most)
+                for row in range(start, stop, height)
+                for k in range(height)
+            ]
+            assert covered == list(range(rows)) and all(height <= most for _, _, height in strips(rows, most))
+
+
+# ---- Arithmetic, atomics and large outputs
+
+
+@tw.jit
+def exponentials(x, out, n, N: tl.constexpr):
+    i = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + i, tl.exp(tl.load(x + i)))
+    tl.store(out + n + i, tl.exp2(tl.load(x + i)))
+
+
+def test_exponentials_over_the_whole_range(run):
+    every_kind = np.arange(0, 1 << 32, 1 << 16, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    x = np.concatenate([every_kind, np.linspace(-152, 130, 1 << 18, dtype=np.float32)])
+    out = blank((2, len(x)), np.float32)
+    run(exponentials, len(x) // 1024, x, out, len(x), 1024)
+    with np.errstate(all="ignore"):
+        exact = np.stack([np.exp(x.astype(float)), np.exp2(x.astype(float))])
+        nearest = exact.astype(np.float32)
+    ordinary = np.isfinite(nearest)
+    same(out[~ordinary], nearest[~ordinary])
+    assert (abs(out[ordinary] - exact[ordinary]) / np.spacing(nearest[ordinary]).astype(float)).max() < 1.5
+
+
+@tw.jit
+def add_to_neighbours(totals, olds, n, N: tl.constexpr):
+    i = tl.arange(0, N)
+    old = tl.atomic_add(totals + tl.program_id(0) % 3 + i, tl.full((N,), 1, totals.dtype.element_ty), mask=i < n)
+    tl.store(olds + tl.program_id(0) * N + i, old)
+
+
+@each("dtype", [np.float32, np.float16, np.int64])
+def test_atomic_additions_of_different_widths_meet(run, dtype):
+    """Only the programs whose addresses are aligned add several elements at once."""
+    totals, olds = fenced(np.zeros(64, dtype)), blank((600, 64), dtype)
+    run(add_to_neighbours, 600, totals, olds, 62, 64)
+    same(totals, [200, 400, *[600] * 60, 400, 200])
+    same(np.sort(np.concatenate([olds[shift::3, 20 - shift] for shift in range(3)])), np.arange(600))
+
+
+@tw.jit
+def count_up(out, n, N: tl.constexpr):
+    i = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + i, i, mask=i < n)
+
+
+def test_output_larger_than_the_caches(run):
+    storage = np.zeros(9 << 20, np.int32)
+    aligned = -storage.ctypes.data % 64 // 4
+    for start in (aligned, aligned + 4):
+        out = storage[start : start + (9 << 20) - 101]
+        run(count_up, tw.cdiv(len(out), 1024), out, len(out), 1024)
+        assert np.array_equal(out, np.arange(len(out), dtype=np.int32))
+    assert not storage[start + len(out) :].any()
