@@ -67,9 +67,9 @@ class TensorMap(bytes):
     """The simulator's encoding, with the `recipe` for making the same map on a card."""
 
 
-def tensor_map(array, box, swizzle=0, **options):
+def tensor_map(array, box, swizzle=0, extents=None, **options):
     """`box` is innermost first."""
-    extents, strides = array.shape[::-1], array.strides[-2::-1]
+    extents, strides = extents or array.shape[::-1], array.strides[-2::-1]
     encoded = TensorMap(encode_tensor_map(array.itemsize, array.ctypes.data, extents, strides, box, swizzle, **options))
     encoded.recipe = array, extents, strides, box, swizzle, options.get("element_type")
     return encoded

@@ -214,6 +214,11 @@ def test_ldmatrix_and_stmatrix(execute, count, transposed):
     np.testing.assert_array_equal(back[:count], tiles[:count])
 
 
+# A card that disagrees about the byte count should fail the test, not hang.
+BOUNDED_WAIT = """mov.u32 %r9, 0; again: add.u32 %r9, %r9, 1; setp.gt.u32 %p2, %r9, 100000; @%p2 ret;
+    mbarrier.test_wait.parity.shared.b64 %p1, [%smem+2048], 0; @!%p1 bra again;"""
+
+
 def coordinates(start):
     return "{" + ", ".join(map(str, start)) + "}"
 
@@ -225,6 +230,7 @@ def coordinates(start):
         ((200,), (64,), (160,), 0),
         ((9, 96), (64, 16), (48, -3), 128),
         ((9, 96), (32, 16), (-8, 2), 64),
+        ((9, 96), (16, 8), (8, 0), 128),
         ((3, 9, 24), (16, 8, 2), (16, 4, 2), 32),
         ((2, 3, 2, 5, 40), (24, 4, 2, 2, 2), (24, 2, 0, -1, 1), 0),
     ],
@@ -239,10 +245,11 @@ def test_tma_load_swizzles_and_fills_with_zeros(execute, shape, box, start, widt
         @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%smem+2048], {tile.nbytes};
         @%p0 cp.async.bulk.tensor.{len(box)}d.shared::cluster.global.mbarrier::complete_tx::bytes
             [%smem], [%arg0, {coordinates(start)}], [%smem+2048];
-        again: mbarrier.try_wait.parity.shared.b64 %p1, [%smem+2048], 0; @!%p1 bra again;
+        {BOUNDED_WAIT}
         ld.shared.b32 %r0, [%mine]; st.global.b32 [%at1], %r0;"""
     execute(body.replace("\n", " "), tensor_map(source, box, width), image, arrays=[source], threads=512)
-    np.testing.assert_array_equal(image[[swizzle(2 * i, width) // 2 for i in range(tile.size)]], tile.ravel())
+    offsets = [i // box[0] * (width or 2 * box[0]) + i % box[0] * 2 for i in range(tile.size)]
+    np.testing.assert_array_equal(image[[swizzle(offset, width) // 2 for offset in offsets]], tile.ravel())
 
 
 @on_both
@@ -266,3 +273,20 @@ def test_tma_store_clips_and_reduces(execute, type, reduction, combine):
         cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"""
     execute(body, tile, tensor_map(target, (16, 8), element_type=type), arrays=[target])
     np.testing.assert_array_equal(target, expected)
+
+
+@on_both
+def test_a_row_that_ends_within_16_bytes_is_loaded_exactly_but_stored_whole(execute):
+    tensor, loaded = np.arange(1, 49, dtype="u2").reshape(2, 24), np.zeros(64, "u2")
+    before = tensor.copy()
+    body = f"""setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [%smem+2048], 1; fence.proxy.async; bar.sync 0;
+        @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%smem+2048], 16;
+        @%p0 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
+            [%smem], [%arg0, {{16, 0}}], [%smem+2048];
+        {BOUNDED_WAIT} ld.shared.b32 %r0, [%mine]; st.global.b32 [%at1], %r0;
+        st.shared.b32 [%mine], 0x630063; fence.proxy.async; bar.sync 0;
+        @%p0 cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%arg0, {{16, 1}}], [%smem];
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
+    execute(body.replace("\n", " "), tensor_map(tensor, (8, 1), extents=(19, 2)), loaded, arrays=[tensor])
+    assert loaded[:8].tolist() == [17, 18, 19, 0, 0, 0, 0, 0]
+    assert tensor.ravel().tolist() == before.ravel().tolist()[:40] + [99] * 8

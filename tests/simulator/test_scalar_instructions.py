@@ -1,4 +1,4 @@
-"""Every scalar instruction gives the bits that an H100 gives, on a thousand inputs each."""
+"""Every scalar instruction gives the bits that a Hopper card gives, on a thousand inputs each."""
 
 import pathlib
 

@@ -84,7 +84,14 @@ def _rounded(name: str, type: Type, mode: str) -> Function:
     if mode == "rn" and type.dtype.itemsize >= 4:
         return _fma32 if name == "fma" and type is not F64 else nearest
     if type is F64:
-        return lambda *inputs: by_fractions(exact, mode, nearest(*inputs), np.array(True), *inputs)
+        # Rounding down, a sum that cancels is -0: the negation of what the negated sum gives.
+        mirrored: dict[str, Function] = {
+            "add": lambda a, b: -(-a - b),
+            "sub": lambda a, b: -(b - a),
+            "fma": lambda a, b, c: -fma64(-a, b, -c),
+        }
+        estimate = mirrored.get(name, nearest) if mode == "rm" else nearest
+        return lambda *inputs: by_fractions(exact, mode, estimate(*inputs), np.array(True), *inputs)
     # Products of narrow floats are exact in float64, and their quotients and roots are never nearly exact.
     sums: dict[str, Function] = {
         "add": lambda a, b: odd_sum(a, b, mode),

@@ -76,10 +76,13 @@ class TensorMap:
             return f"a row of the box has {self.row_bytes} bytes, more than the swizzle's {self.swizzle}"
         return None
 
-    def locate(self, start: Sequence[int]) -> tuple[int, Array, Array]:
-        """Cuts the box at `start` into pieces. Returns their size, their addresses, and which lie inside the tensor."""
+    def locate(self, start: Sequence[int], stores: bool) -> tuple[int, Array, Array]:
+        """Cuts the box at `start` into pieces. Returns their size, their addresses, and which lie inside the tensor.
+
+        Measured on a Hopper card: a store writes all 16 bytes of a piece in which a row of the tensor ends.
+        """
         size = self.type.size
-        piece = 16 if self.extents[0] * size % 16 == 0 else size
+        piece = 16 if stores or self.extents[0] * size % 16 == 0 else size
         addresses = np.arange(start[0] * size, (start[0] + self.box[0]) * size, piece)
         inside = (addresses >= 0) & (addresses < self.extents[0] * size)
         for first, length, extent, stride in zip(start[1:], self.box[1:], self.extents[1:], self.strides, strict=True):
@@ -141,8 +144,4 @@ def decode_tensor_map(encoded: bytes) -> TensorMap:
     )
     if problem := tensor.problem():
         raise Fault("illegal", f"invalid tensor map: {problem}")
-    if tensor.row_bytes < tensor.swizzle:
-        raise Fault(
-            "unsupported", f"a box whose rows are narrower than its {tensor.swizzle}-byte swizzle is not simulated"
-        )
     return tensor

@@ -36,13 +36,16 @@ class _Extent:
     addresses: Array
     inside: Array
     swizzle: int = 0
+    row_bytes: int = GRANULE
 
     @property
     def size(self) -> int:
         return self.piece * len(self.addresses)
 
     def granules(self, offset: int) -> Array:
-        return swizzled(np.arange(offset, offset + self.size, GRANULE), self.swizzle)
+        """Where the data lies in shared memory. A row that is narrower than the swizzle is padded to its width."""
+        rows, within = np.divmod(np.arange(0, self.size, GRANULE), self.row_bytes)
+        return swizzled(offset + rows * (self.swizzle or self.row_bytes) + within, self.swizzle)
 
 
 @dataclass
@@ -99,7 +102,7 @@ def _tensor_extent(instruction: Instruction, operand: Operand, stores: bool) -> 
             raise Fault("misaligned", f"the box at {start} does not start at a multiple of 16 bytes in its row")
         if stores and min(start) < 0:
             raise Fault("illegal", f"a box that is stored cannot have negative coordinates: {start}")
-        return _Extent(tensor.type, *tensor.locate(start), tensor.swizzle)
+        return _Extent(tensor.type, *tensor.locate(start, stores), tensor.swizzle, tensor.row_bytes)
 
     return extent
 
