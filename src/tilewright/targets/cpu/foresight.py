@@ -15,21 +15,26 @@ from tilewright.targets.cpu.tiles import Tiles
 
 _LONGEST = 100  # ops that are worth repeating for one value
 
-_REPEATABLE = (ir.Elementwise, ir.Const, ir.ProgramId, ir.NumPrograms, ir.Arange, *VIEWS)
+
+def is_repeatable(value: Value) -> bool:
+    """Is it pure arithmetic, and not a scalar that comes out of a tile?"""
+    op = value.op
+    if value.shape:
+        return isinstance(op, (ir.Elementwise, ir.Const, ir.Arange, *VIEWS))
+    return isinstance(op, ir.Elementwise | ir.Const)
 
 
 def sources(value: Value, stops: Callable[[Value], bool] = lambda value: False) -> set[Value] | None:
-    """The values that `value` is pure arithmetic of, with the program ids among them. None if the way is too long."""
+    """The values that `value` is pure arithmetic of. None if the way is too long."""
     found, seen, stack = set(), {value}, [value]
     while stack:
         current = stack.pop()
-        op = current.op
-        leaves_tile = op is not None and not current.shape and any(x.shape for x in op.operands)
-        if not isinstance(op, _REPEATABLE) or isinstance(op, ir.ProgramId) or leaves_tile or stops(current):
+        if not is_repeatable(current) or stops(current):
             found.add(current)
         else:
-            stack += [x for x in op.operands if x not in seen]
-            seen.update(op.operands)
+            operands = current.op.operands if current.op else []
+            stack += [x for x in operands if x not in seen]
+            seen.update(operands)
         if len(seen) > _LONGEST:
             return None
     return found

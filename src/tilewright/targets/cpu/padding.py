@@ -50,7 +50,7 @@ class Padding:
     def _known_before(self, op: Op, limits: Sequence[Limit]) -> list[Limit]:
         def is_early(x: Value) -> bool:
             birth = self.plan.end[x.op] if x.op else self._births.get(x, -1)
-            return birth < self.plan.start[op] or isinstance(x.op, ir.ProgramId)
+            return birth < self.plan.start[op] or isinstance(x.op, ir.ProgramId | ir.NumPrograms)
 
         def is_known(bound: Value) -> bool:
             found = sources(bound)

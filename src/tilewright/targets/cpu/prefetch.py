@@ -16,7 +16,7 @@ from tilewright import ir
 from tilewright.ir import Block, Op, Value
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.buffers import loop_order
-from tilewright.targets.cpu.foresight import Foresight, present, sources
+from tilewright.targets.cpu.foresight import Foresight, is_repeatable, present, sources
 from tilewright.targets.cpu.fusion import Fusion
 from tilewright.targets.cpu.indices import Place, at, moved
 from tilewright.targets.cpu.layouts import memory_axis
@@ -89,7 +89,7 @@ class Prefetcher:
             size = math.prod(access.shape) * access.pointer.pointee.size
             if axis is not None and CACHE_LINE < size <= _LARGEST and self._is_foreseeable(access, is_next):
                 tiles = copy.copy(self.tiles)
-                tiles.scalars = self._future() if is_next else present(self.tiles)
+                tiles.scalars = self._future(access) if is_next else present(self.tiles)
                 found.append(Stream(tiles, access, axis))
         return found
 
@@ -119,18 +119,35 @@ class Prefetcher:
     def _is_known(self, x: Value) -> bool:
         if x.shape:
             return x in self.tiles.buffers and x not in self._inside
-        return x.op is None or x not in self._inside or isinstance(x.op, ir.ProgramId)
+        return x.op is None or x not in self._inside or isinstance(x.op, ir.ProgramId | ir.NumPrograms)
 
-    def _future(self) -> Foresight:
+    def _future(self, access: ir.BoxAccess) -> Foresight:
+        now, loop, out = present(self.tiles), self.loop, self.tiles.out
+        if loop is None:
+            return self._next_program()
+
+        def given(x: Value) -> Reg | None:
+            if x is loop.index:
+                return now[x] + now[loop.step]
+            if x in loop.carried:
+                return now[self.block.yields[loop.carried.index(x)]]
+            return now[x] if x not in self._inside or isinstance(x.op, ir.ProgramId | ir.NumPrograms) else None
+
+        future = Foresight(self.tiles, given)
+        if not access.pointer.shape and all(sources(x) is not None for x in (access.pointer, loop.start, *loop.inits)):
+            is_last = out.icmp("sge", future[loop.index], now[loop.stop]) & out.icmp("sgt", now[loop.step], 0)
+            future[access.pointer] = out.select(is_last, self._next_program()[access.pointer], future[access.pointer])
+        return future
+
+    def _next_program(self) -> Foresight:
+        """In a loop, its first trip. What cannot be worked out is guessed to stay as it is."""
         now, loop = present(self.tiles), self.loop
+        firsts = dict(zip(self.block.args, (loop.start, *loop.inits), strict=True)) if loop else {}
 
         def given(x: Value) -> Reg | None:
             if isinstance(x.op, ir.ProgramId):
-                return now[x] + int(loop is None and x.op.axis == 0)
-            if loop and x is loop.index:
-                return now[x] + now[loop.step]
-            if loop and x in loop.carried:
-                return now[self.block.yields[loop.carried.index(x)]]
-            return now[x] if x.op is None or x not in self._inside or isinstance(x.op, ir.NumPrograms) else None
+                return now[x] + int(x.op.axis == 0)
+            return future[firsts[x]] if x in firsts else None if is_repeatable(x) else now[x]
 
-        return Foresight(self.tiles, given)
+        future = Foresight(self.tiles, given)
+        return future
