@@ -42,7 +42,7 @@ def test_python_and_the_native_launcher_send_the_driver_the_same(cuda, back_end,
     recipe = TensorMap(
         4, HostNumber(((1, (0,)), (16, ()))), (HostNumber(((1, (2, 2)),)), rows), (row_bytes,), (32, 8), 128
     )
-    back_end.update(tensor_maps=(recipe, recipe), resident_blocks=3, shared_bytes=100_000)
+    back_end.update(tensor_maps=(recipe, recipe), resident_blocks=3, shared_bytes=100_000, spare_shared_bytes=500)
     kernel, x, out = fresh(scale), cuda.array(aligned(64), stream=0x57), cuda.array(aligned(64))
     for grid in (5, 4, 3), (5, 4, 3), (2,):
         compiled = kernel[grid](x, out, 64, 0.1, launch_pdl=True, launch_cooperative_grid=True)
@@ -53,7 +53,7 @@ def test_python_and_the_native_launcher_send_the_driver_the_same(cuda, back_end,
     tensor_map = simulator.encode_tensor_map(4, address + 16, [4096, 1], [256], [32, 8], 128)
     numbers = struct.pack("QQif", address, out.host.ctypes.data, 64, 0.1)
     assert b"".join(first.parameters) == numbers + 2 * tensor_map + struct.pack("3i", 5, 4, 3)
-    assert small.grid == (2, 1, 1)
+    assert (small.grid, small.shared) == ((2, 1, 1), 100_500)
     assert (compiled.n_regs, compiled.n_spills, compiled.metadata.shared) == (40, 2, 100_000)
 
 

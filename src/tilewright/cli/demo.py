@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -56,7 +55,11 @@ def _softmax(x: np.ndarray) -> np.ndarray:
 
 
 def _cases(device: Device) -> Iterator[Case]:
-    random: Callable[..., np.ndarray] = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    generator = np.random.default_rng(0)
+
+    def random(*shape: int) -> np.ndarray:
+        return generator.standard_normal(shape, dtype=np.float32)
+
     n, rows, side = (1 << 22, 2048, 1024) if device.place == HOST else (1 << 25, 32768, 4096)
     if not device.has_real_timing:
         n, rows, side = 4096, 4, 128
@@ -73,8 +76,8 @@ def _cases(device: Device) -> Iterator[Case]:
         return kernels.matmul[grid](a, b, out, side, side, side, TM=128, TN=128, TK=64, num_warps=8, target=target)
 
     yield Case(f"add, {n:,} float32", add, [random(n), random(n)], np.add)
-    yield Case(f"softmax, {rows} x 1000 float32", softmax, [random((rows, 1000))], _softmax)
-    factors = [random((side, side)).astype(np.float16 if is_gpu else np.float32) for _ in range(2)]
+    yield Case(f"softmax, {rows} x 1000 float32", softmax, [random(rows, 1000)], _softmax)
+    factors = [random(side, side).astype(np.float16 if is_gpu else np.float32) for _ in range(2)]
     yield Case(f"matmul, {side} x {side} {factors[0].dtype}", matmul, factors, np.matmul, 2 * side**3)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+ALIAS_VARIABLE = "TILEWRIGHT_ALIAS"  # "1" while `import triton` gives Tilewright
 # Those that can change what a launch does. Remembered launches are valid only while these stay as they were.
 LAUNCH_VARIABLES = (
     "TILEWRIGHT_TARGET",
@@ -14,8 +15,8 @@ LAUNCH_VARIABLES = (
     "TRITON_INTERPRET",
     "TRITON_F32_DEFAULT",
     "TRITON_DEFAULT_FP_FUSION",
+    ALIAS_VARIABLE,
 )
-ALIAS_VARIABLE = "TILEWRIGHT_ALIAS"  # "1" while `import triton` gives Tilewright
 
 
 def _both(ours: str | None, tritons: str | None) -> str | None:

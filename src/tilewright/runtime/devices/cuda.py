@@ -143,9 +143,11 @@ class CudaProgram(Program):
         shared = binary.shared_bytes + self._attribute(FunctionAttribute.SHARED_SIZE_BYTES)
         if shared > device.shared_limit:
             raise OutOfResources(shared, device.shared_limit, "shared memory")
-        if shared > DEFAULT_SHARED_LIMIT:
+        if shared + binary.spare_shared_bytes > device.shared_limit:  # it was compiled with another card in mind
+            self.binary = binary = dataclasses.replace(binary, spare_shared_bytes=0)
+        if shared + binary.spare_shared_bytes > DEFAULT_SHARED_LIMIT:
             more = FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
-            device.call("cuFuncSetAttribute", self.handle, more, binary.shared_bytes)
+            device.call("cuFuncSetAttribute", self.handle, more, binary.shared_bytes + binary.spare_shared_bytes)
 
         wanted = [LaunchAttributeId.COOPERATIVE] if binary.extra.get("launch_cooperative_grid") else []
         if binary.extra.get("launch_pdl") and device.capability >= 90:
@@ -171,7 +173,7 @@ class CudaProgram(Program):
                 binary, self.params, launch, device.multiprocessors, device.encode_tensor_map
             )
             pointers = ctypes.cast((ctypes.c_char_p * len(parameters))(*parameters), ctypes.POINTER(c_void_p))
-            shape = blocks, (binary.threads, 1, 1), binary.shared_bytes
+            shape = blocks, (binary.threads, 1, 1), gpu_abi.shared_bytes(binary, blocks, device.multiprocessors)
             config = cuda.LaunchConfig(*shape, launch.stream, self.attributes, len(self.attributes))
             device.driver.call("cuLaunchKernelEx", config, self.handle, pointers, None)
 
@@ -180,6 +182,7 @@ class CudaProgram(Program):
         functions = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent"
         words = [*map(driver.address, functions), device.context, self.handle, binary.threads, binary.shared_bytes]
         words += ctypes.addressof(self.attributes), len(self.attributes)
+        words += binary.spare_shared_bytes, device.multiprocessors
         words += device.multiprocessors * binary.resident_blocks, len(binary.tensor_maps)
         for recipe in binary.tensor_maps:
             words += len(recipe.box), cuda.TENSOR_MAP_TYPES[recipe.element_bytes]

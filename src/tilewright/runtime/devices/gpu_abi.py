@@ -19,6 +19,11 @@ LARGEST_EXTENT = 2**31 - 1
 MapEncoder = Callable[[int, int, Sequence[int], Sequence[int], Sequence[int], int], bytes]
 
 
+def shared_bytes(binary: Binary, blocks: Grid, multiprocessors: int) -> int:
+    """A block that has a multiprocessor to itself may as well have all of its shared memory."""
+    return binary.shared_bytes + (binary.spare_shared_bytes if math.prod(blocks) <= multiprocessors else 0)
+
+
 def blocks_and_parameters(
     binary: Binary, params: Sequence[ir.Element], launch: Launch, multiprocessors: int, encode: MapEncoder
 ) -> tuple[Grid, list[bytes]]:

@@ -48,7 +48,7 @@ class SimulatedProgram(Program):
             blocks, parameters = gpu_abi.blocks_and_parameters(
                 binary, self.params, launch, MULTIPROCESSORS, simulator.encode_tensor_map
             )
-            shape = blocks, binary.threads, binary.shared_bytes
+            shape = blocks, binary.threads, gpu_abi.shared_bytes(binary, blocks, MULTIPROCESSORS)
             simulator.run_ptx(binary.asm["ptx"], binary.name, *shape, parameters, memory, seed=seed, global_races=True)
         except simulator.SimulationError as error:
             span = Span(error.file, error.line) if error.file and error.line else None

@@ -134,6 +134,7 @@ class Launcher:
             if source.key != terms.source_key:
                 return
             bindings = [*_surroundings(), *terms.bindings, *source.bindings, *constants.bindings]
+            bindings.append((vars(terms.function), "debug", vars(terms.function).get("debug")))
             probes = source.probes + constants.probes
         kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL}[native_call.kind]
         words = [kind, *device.largest_grid, len(sources) // 2, *sources, *native_call.words]

@@ -36,7 +36,8 @@ HOST_CALL, CUDA_CALL = range(2)
 FROM_ITEM, FROM_DOUBLE_ITEM, FROM_LITERAL = range(3)
 HOST_FUNCTION, HOST_CONTEXT = range(2)
 CU_LAUNCH, CU_ENCODE, CU_GET_CONTEXT, CU_SET_CONTEXT, CU_CONTEXT, CU_FUNCTION, CU_THREADS, CU_SHARED = range(8)
-CU_ATTRIBUTES, CU_ATTRIBUTE_COUNT, CU_RESIDENT_BLOCKS, CU_MAP_COUNT, CU_MAPS = range(8, 13)
+CU_ATTRIBUTES, CU_ATTRIBUTE_COUNT, CU_SPARE_SHARED, CU_MULTIPROCESSORS, CU_RESIDENT_BLOCKS = range(8, 13)
+CU_MAP_COUNT, CU_MAPS = range(13, 15)
 MAP_RANK, MAP_TYPE, MAP_SWIZZLE, MAP_PROMOTION, MAP_BOX = range(5)  # then the address, the extents and the strides
 
 # How to read an object of a given type. The last three also mark, in a key, what comes next.
@@ -362,16 +363,17 @@ def start_on_cuda(cuda: Word, slots: Word, count: Word, extents: Word, stream: W
     config = stack(8)  # a CUlaunchConfig, whose first seven fields have 32 bits
     config[0] = extents[0] | extents[1] << 32
     config[1] = extents[2] | cuda[CU_THREADS] << 32
+    blocks = extents[0] * extents[1] * extents[2]
     if cuda[CU_RESIDENT_BLOCKS]:
-        programs = extents[0] * extents[1] * extents[2]
-        if programs > LARGEST_INT32:
+        if blocks > LARGEST_INT32:
             return DECLINED
         for axis in range(3):
             pointers[count + cuda[CU_MAP_COUNT] + axis] = extents + 8 * axis
-        config[0] = min(programs, cuda[CU_RESIDENT_BLOCKS]) | 1 << 32
+        blocks = min(blocks, cuda[CU_RESIDENT_BLOCKS])
+        config[0] = blocks | 1 << 32
         config[1] = 1 | cuda[CU_THREADS] << 32
     config[2] = 1 | 1 << 32
-    config[3] = cuda[CU_SHARED]
+    config[3] = cuda[CU_SHARED] + (cuda[CU_SPARE_SHARED] if blocks <= cuda[CU_MULTIPROCESSORS] else 0)
     config[4] = stream
     config[5] = cuda[CU_ATTRIBUTES]
     config[6] = cuda[CU_ATTRIBUTE_COUNT]
