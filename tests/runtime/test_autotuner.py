@@ -125,9 +125,9 @@ def picky(x, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 def test_unsuitable_configurations_are_passed_over(target):
-    kernel = tw.autotune(blocks(4, 16), key=[])(fresh(picky))
+    kernel = tw.autotune(blocks(16, num_warps=64) + blocks(4, 16), key=[])(fresh(picky))
     kernel[(1,)](aligned(16), target=target)
-    assert kernel.best_config.kwargs == {"BLOCK": 16}
+    assert kernel.best_config == tw.Config({"BLOCK": 16})
     with pytest.raises(tw.CompileTimeAssertionFailure, match="too small"):
         tw.autotune(blocks(4, 8), key=[])(fresh(picky))[(1,)](aligned(16), target=target)
     with pytest.raises(ValueError, match="chooses BLOCK"):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
-from tilewright.errors import LaunchError
+from tilewright.errors import LaunchError, TilewrightError
 from tilewright.language.constants import unwrap
 from tilewright.language.context import Settings
 from tilewright.language.function import ConstexprFunction, KernelParam, TileFunction, constexpr_function
@@ -150,7 +150,7 @@ class JITFunction(TileFunction, KernelInterface):
             call = specialize.specialize(self, arguments)
             device = self.device_for(call, given.pop("target", None))
             options, settings = parse_options({"debug": self.debug} | given, device.target)
-        except LaunchError as error:
+        except TilewrightError as error:
             error.span = error.span or self.span
             raise
         descriptions = call.descriptions

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tilewright.errors import LaunchError
+from tilewright.errors import LaunchError, OutOfResources
 from tilewright.language.constants import unwrap
 from tilewright.language.context import Settings
 from tilewright.runtime import environment
@@ -56,7 +56,8 @@ def gpu_target(name: str) -> GPUTarget:
     return GPUTarget("xpu", name, 32) if name == "xe" else GPUTarget("cpu", "", 32)
 
 
-_COUNTS = {"num_warps": (1, 32), "num_stages": (0, 64), "num_ctas": (1, 16), "maxnreg": (1, 1024)}
+MOST_WARPS = 32
+_COUNTS = {"num_warps": (1, 1024), "num_stages": (0, 1024), "num_ctas": (1, 16), "maxnreg": (1, 1024)}
 _SWITCHES = ("debug", "enable_fp_fusion", "launch_pdl", "launch_cooperative_grid", "keep_stages", "assemble")
 # These steer Triton's own back ends. They are accepted so that tuned code runs unchanged, and have no effect.
 _IGNORED = (
@@ -83,6 +84,8 @@ def parse_options(given: Mapping[str, Any], target: str) -> tuple[Options, Setti
             fields[name] = operator.index(given[name])
     if (warps := fields.get("num_warps", 1)) & (warps - 1):
         raise OptionError(f"num_warps must be a power of two, not {warps}")
+    if warps > MOST_WARPS:
+        raise OutOfResources(warps, MOST_WARPS, "warps")  # which tells an autotuner to try another configuration
     if given.get("extern_libs"):
         fields["extern_libs"] = tuple(sorted((name, str(path)) for name, path in dict(given["extern_libs"]).items()))
     options, device = Options(**fields), gpu_target(target)
