@@ -72,7 +72,8 @@ def sizes(kernels: ModuleType) -> None:
     def softmax(rows: int) -> None:
         kernels.softmax[(rows,)](x, out, 4096, BLOCK=4096)
 
-    softmax(2048)
+    for _ in range(5):  # the native launcher is built once a kernel has repeated
+        softmax(2048)
     before = peak_bytes()
     seconds = race({rows: partial(softmax, rows) for rows in (2048, 20480)}, "cpu", 5)
     print(

@@ -148,7 +148,7 @@ def test_carried_tiles_change_all_at_once(run, size):
     same(out, a + 3 * b + 7 * c)
 
 
-# ---- Addresses that wrap around
+# ---- Addresses that are contiguous only at run time
 
 
 @tw.jit(do_not_specialize=["start", "period"])
@@ -165,6 +165,19 @@ def test_quotients_and_remainders_as_addresses(run):
         run(periodic, 1, x[40_000:], out, start, period, 256)
         quotient = np.trunc(j / period).astype(int)
         same(out, np.fmod(j, period) + 100 * quotient - 3 * np.fmod(quotient, 7))
+
+
+@tw.jit(do_not_specialize=["stride"])
+def strided_copy(x, out, stride, n, N: tl.constexpr):
+    i = tl.arange(0, N)
+    tl.store(out + i * stride, tl.load(x + i * stride, mask=i < n), mask=i < n)
+
+
+def test_stride_that_is_known_only_at_run_time(run):
+    for stride in (1, 3):
+        x, out = fenced(whole(77 * stride, np.int32)), fenced(blank(77 * stride, np.int32))
+        run(strided_copy, 1, x, out, stride, 77, 128)
+        same(out, np.where(np.arange(len(x)) % stride, -99, x))
 
 
 # ---- Transposition and dot
@@ -211,7 +224,7 @@ def test_dot_skips_only_padding(run, with_sums, tile):
     for m, n, k in [(*tile[:2], 64), (1, 1, 1), (7, 17, 33), (tile[0] - 1, tile[1] - 2, 70)]:
         a, b = fenced(whole((m, k), np.float32)), fenced(whole((k, n), np.float32, seed=1))
         out, sums = blank((m, n), np.float32), blank(n, np.float32)
-        run(ragged_product, 1, a, b, out, sums, m, n, k, with_sums, *tile)
+        compiled = run(ragged_product, 1, a, b, out, sums, m, n, k, with_sums, *tile)
         want = np.ones((tile[0], n))
         for done in range(0, k, tile[2]):
             want *= 2
@@ -219,6 +232,8 @@ def test_dot_skips_only_padding(run, with_sums, tile):
         same(out, want[:m])
         if with_sums:
             same(sums, want.sum(0))
+    (summary,) = [remark.text for remark in compiled.remarks if remark.topic == "dot"]
+    assert f"skips {'' if with_sums else 'rows, '}columns, inner steps" in summary
 
 
 def test_strips_cover_every_number_of_rows():

@@ -60,6 +60,13 @@ class Product:
         self.quota = -(-self.pieces // (blocks * max(depth // self.chunk, 1)))
         self.prefetched = self.out.alloca("i64")
 
+    def summary(self) -> str:
+        limits = {"rows": self.row_limit, "columns": self.column_limit, "inner steps": self.depth_limit}
+        text = f"blocks of {self.strips[0][2]}x{self.panel} {self.op.a.dtype} in registers"
+        if padded := [name for name, limit in limits.items() if limit]:
+            text += f"; skips {', '.join(padded)} that are padding"
+        return f"{text}; prefetches {len(self.streams)} of the accesses that follow"
+
     def emit(self) -> None:
         out = self.out
         if self.streams:

@@ -94,9 +94,9 @@ class Layouts:
             case ir.For() | ir.While() | ir.If():
                 self._control_flow(op)
             case ir.BoxLoad():
-                self._prefer(op.result, memory_axis(op, self.runs))
+                self._prefer(op.result, self._contiguous_axis(op))
             case ir.BoxStore():
-                op.value = self._turned(op.value, memory_axis(op, self.runs))
+                op.value = self._turned(op.value, self._contiguous_axis(op))
             case ir.Elementwise() | ir.Scan() | ir.Reduce() | ir.Concat():
                 votes = Counter(axes[x] for x in op.operands if x in axes)
                 if votes:
@@ -115,6 +115,13 @@ class Layouts:
                 self._prefer(op.result, last_long_axis(op.shape))
             case ir.Reshape() | ir.Broadcast() | ir.Permute() if op.x in axes:
                 self._prefer(op.result, (source_axes(op) or ()).index(axes[op.x]))
+
+    def _contiguous_axis(self, access: ir.BoxAccess) -> int | None:
+        axis = memory_axis(access, self.runs)
+        if axis is None and max(access.shape) > 1:
+            reason = "no axis is known to be contiguous, so vectors are gathered unless they turn out to be"
+            self.kernel.remark(access, "vectors", reason, declined=True)
+        return axis
 
     def _control_flow(self, op: ir.For | ir.While | ir.If) -> None:
         for block in op.blocks:

@@ -329,7 +329,9 @@ class Lowering:
             case ir.Dot():
                 with out.scope():
                     limits = [self._greatest(limit) for limit in self.padding.limits(op)]
-                    Product(tiles, op, buffers[0], limits, streams).emit()
+                    product = Product(tiles, op, buffers[0], limits, streams)
+                    product.emit()
+                self.kernel.remark(op, "dot", product.summary())
                 fusion.work += op.result.type.numel * op.a.shape[-1] // (2 * lanes)
             case Hold():
                 shape, axis = op.x.shape, op.layout.axis

@@ -269,7 +269,7 @@ class Tiles:
         own = stretched(place, pointer.shape, out)
         axis = lane_axis(own)
         if axis is None:
-            return None
+            return self._if_unit_stride(access, place, cursor)
         index, run, holds = own[axis], self.runs.along(pointer, axis), out.const("i1", 1)
         lanes, first = len(index.offsets), moved(own, axis, index.first)
         if max(run.contiguity, run.constancy) % lanes == index.multiple % lanes == index.offsets[0] % lanes == 0:
@@ -281,6 +281,17 @@ class Tiles:
         else:
             return None
         return self._strided(access, place, self.read(pointer, first, cursor), [slope * k for k in range(lanes)]), holds
+
+    def _if_unit_stride(self, access: ir.BoxAccess, place: Place, cursor: Cursor) -> tuple[Addresses, Reg] | None:
+        """A stride that is known only at run time is still usually 1."""
+        axis = lane_axis(place)
+        stride = None if axis is None else access.strides[axis]
+        if axis is None or stride is None or self.scalars[stride].number is not None:
+            return None
+        base = self.read(access.pointer, stretched(place, access.pointer.shape, self.out), cursor)
+        where = self._strided(access, moved(place, axis, at(self.out.i64(0))), base, place[axis].offsets)
+        where = Addresses(self.out.advance(where.pointer, access.pointer.pointee.size, place[axis].base), where.offsets)
+        return where, self.out.icmp("eq", self.scalars[stride], 1)
 
     def touch(
         self, access: ir.BoxAccess, place: Place, cursor: Cursor, act: Callable[[Addresses, Reg | None], list[Reg]]
