@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 
 _SUBMODULES = ("errors", "kernels", "language", "runtime", "testing")
 _NAMES = {
+    "compat": ("alias_triton",),
     "errors": (
         *("CompilationError", "CompileTimeAssertionFailure", "InternalError", "KernelError", "LaunchError"),
         *("OutOfResources", "PTXASError", "TilewrightError", "UnsupportedError"),
@@ -33,6 +34,7 @@ _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = sorted([*_SUBMODULES, *_HOMES])
 
 if TYPE_CHECKING:
+    from tilewright.compat import alias_triton as alias_triton
     from tilewright.errors import *  # noqa: F403
     from tilewright.runtime import *  # noqa: F403
     from tilewright.runtime.arithmetic import cdiv as cdiv

@@ -1,0 +1,39 @@
+"""Makes `import triton` give Tilewright, here and in child processes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from tilewright.compat import modules, pytorch
+from tilewright.errors import TilewrightError
+
+ON_PATH = str(Path(__file__).with_name("on_path"))
+
+
+class AliasError(TilewrightError):
+    """It is too late for the alias."""
+
+
+def alias_triton() -> None:
+    """From here on, in this process and its children, `import triton` gives Tilewright.
+
+    Call it before anything imports Triton, as `torch.compile` and many libraries do. Calling it again does nothing.
+    """
+    if modules.FINDER in sys.meta_path:
+        return
+    if (present := sys.modules.get("triton")) is not None:
+        raise AliasError(
+            f"Triton has been imported already, from {getattr(present, '__file__', 'an unknown place')}",
+            hint="call alias_triton() before other imports, or start the program with `tilewright run`",
+        )
+    sys.modules.pop("triton", None)
+    sys.meta_path.insert(0, modules.FINDER)
+    os.environ["TILEWRIGHT_ALIAS"] = "1"
+    # Most children inherit the environment. PyTorch's compile workers and `multiprocessing` are sent `sys.path`.
+    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", ON_PATH)]
+    os.environ["PYTHONPATH"] = os.pathsep.join([ON_PATH, *inherited])
+    if ON_PATH not in sys.path:
+        sys.path.insert(min(1, len(sys.path)), ON_PATH)  # the first entry is the script's own folder
+    pytorch.install()

@@ -1,0 +1,5 @@
+"""All contact with PyTorch's private names."""
+
+
+def install() -> None:
+    return None
