@@ -17,7 +17,9 @@ from support.targets import DEFAULT_TARGETS
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", type=lambda text: text.split(","), default=DEFAULT_TARGETS, help="as for pytest")
+    parser.add_argument(
+        "--targets", type=lambda text: text.split(","), default=DEFAULT_TARGETS, help="as for pytest, or compile:sm_90"
+    )
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no kernel after this long")

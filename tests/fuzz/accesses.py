@@ -12,12 +12,12 @@ SCRATCH_BOUND = 50
 def ragged(w, extent, tiles):
     """The length of an array axis that `tiles` tiles cover."""
     full = extent * tiles
-    short = w.pick(0, 0, 0, 16, 16, 8, 1, w.random.randrange(extent))
+    short = w.pick(8, 1, w.random.randrange(extent)) if w.rarely(0.5) else w.pick(0, 0, 16, 48)
     return full - short if short < extent else full
 
 
 def local_axis(w, extent):
-    start = max(w.pick(0, 0, 0, 0, 0, 0, 16, 3, -2, -16), -(extent // 2))
+    start = max(w.pick(16, 3, -2, -16), -(extent // 2)) if w.rarely(0.4) else 0
     length = max(start + ragged(w, extent, 1), 1)
     name, text = w.name("i"), w.number("start", start) if start else "0"
     w.preamble.append(Line(f"{name} = {text} + tl.arange(0, {extent})".replace("= 0 + ", "= ")))
@@ -43,7 +43,7 @@ def new_array(w, axes, dtype, bound, apart=(), stem="x"):
     lengths, order = [max(axis.length, 1) for axis in axes], list(range(len(axes)))
     if w.chance(0.3):
         w.random.shuffle(order)
-    alignment, strides, size = w.pick(16, 16, 16, 16, 8, 1, 1), [0] * len(axes), 1 if w.chance(0.95) else 2
+    alignment, strides, size = w.pick(8, 1, 1) if w.rarely(0.5) else 16, [0] * len(axes), 1 + w.rarely(0.06)
     for axis in reversed(order):
         strides[axis] = size
         size = -(-size * lengths[axis] // alignment) * alignment
@@ -52,7 +52,7 @@ def new_array(w, axes, dtype, bound, apart=(), stem="x"):
         wide = ".to(tl.int64)" if w.chance(0.2) else ""
         parts += f" + tl.program_id({grid_axis}){wide} * {w.number('part', size)}"
         size *= w.grid[grid_axis]
-    offset, bound = w.pick(*[0] * 8, 1, 8), min(bound, LIMITS[dtype])
+    offset, bound = w.pick(1, 8) if w.rarely(0.25) else 0, min(bound, LIMITS[dtype])
     name = w.argument(stem, Buffer(dtype, size + offset, 0 if is_unsigned(dtype) else -bound, bound, offset))
     aligned = alignment == 16 and not offset and strides[-1:] == [1] and axes[-1].length * bits(dtype) % 128 == 0
     texts = ["1" if stride == 1 and (aligned or w.chance(0.5)) else w.number("s", stride) for stride in strides]
@@ -70,7 +70,8 @@ def axis_index(w, axis, injective):
             f"tl.arange(0, {axis.extent}) < {n} - {axis.start}",
         ]
         conditions.append(w.random.choice(ends))
-    form = w.pick(*["plain"] * 16, "reversed", "gathered", "wrapped", "wrapped", "halved", "clamped")
+    form = w.pick("reversed", "gathered", "halved", "clamped") if w.rarely(0.2) else "plain"
+    form = w.pick("wrapped", "wrapped", "gathered") if w.chance(0.1) and not injective else form
     if form == "plain" or not axis.length:
         return i, conditions, True
     if form == "reversed" or injective:
@@ -118,7 +119,7 @@ def pointers(w, array, axes, injective):
         w.scope.before.append(Line(f"{name} = {text}"))
         w.scope.last.append(Line(f"{name} += {axes[moving].step} * {array.strides[moving]}"))
         text = name
-    if w.chance(0.12):
+    if w.rarely(0.15):
         shapes = [(), tuple(axis.extent for axis in axes)]
         data = w.take(lambda value: value.shape in shapes)
         diagonal = f"({along(axes[0].indices, 0, rank)} >= {along(axes[-1].indices, rank - 1, rank)})" if axes else ""
@@ -168,8 +169,8 @@ def load(w, axes, dtype, bound=3):
         text = f"tl.load({block}{keyword('boundary_check', checked)})"
     else:
         at, mask = pointers(w, array, axes, injective=False)
-        other = w.pick("", "0.0", "0.0", "1.0") if is_float(dtype) else w.pick("", "0", "1")
-        fill = w.chance(0.1) and mask and w.take(lambda value: value.shape in ((), shape))
+        other = "1" if w.rarely(0.3) else w.pick("", "0.0" if is_float(dtype) else "0")
+        fill = w.rarely(0.12) and mask and w.take(lambda value: value.shape in ((), shape))
         if fill and fill.to(dtype).tame(bound).bound <= bound:
             other = fill.to(dtype).tame(bound).text
         text = f"tl.load({at}{keyword('mask', mask)}{keyword('other', mask and other)})"

@@ -22,6 +22,7 @@ PROFILES = [
     *[Profile("tiles", [1, 2, 4, 8, 16, 16, 32, 32, 64], [1, 2, 4, 8, 16, 32, 32, 64, 64, 128], 7)] * 5,
     *[Profile("odd", [1, 3, 4, 5, 6, 7, 12, 16, 24, 33], [2, 3, 5, 8, 10, 20, 32, 48, 65, 96], 6)] * 4,
     *[Profile("rows", [1, 1, 2, 4], [128, 256, 384, 512, 1000, 1024, 2048, 4096], 5)] * 3,
+    Profile("long", [1], [16384, 20000, 32768, 65536], 4),
     *[Profile("indices", [1, 2, 4, 6, 8, 16], [4, 8, 16, 24, 32, 64, 128], 3, irregular=0.8)] * 4,
     *[Profile("dots", [16, 32, 48, 64, 64, 64, 128, 128], [8, 16, 24, 32, 64, 64, 96, 128, 128], 3)] * 8,
 ]
@@ -38,6 +39,7 @@ COMPUTATIONS = {
     operations.rearrange: 4,
     operations.dot: 2,
 }
+ROW_WISE = {operations.binary: 4, operations.unary: 2, operations.mask_by_position: 1, operations.reduce: 5}
 
 
 def generate(seed):
@@ -48,7 +50,7 @@ class _Generator(Writer):
     def __init__(self, random):
         self.profile = random.choice(PROFILES)
         grid = random.choice([(1,), (1,), (2,), (3,), (3,), (2, 2), (2, 2), (3, 2), (1, 3), (2, 1, 2)])
-        self.is_vast = random.random() < 0.02
+        self.is_vast = random.random() < 0.02 and self.profile.name != "long"
         super().__init__(random, random.choice([(150,), (12, 13)]) if self.is_vast else grid)
 
     def case(self):
@@ -97,10 +99,12 @@ class _Generator(Writer):
         axes = self.pick(pool[:2], pool[:2], pool[:2], pool[:2][::-1], pool[:1], pool[1:2], [])
         if self.chance(0.1):
             axes = [local_axis(self, self.pick(2, 3, 4)), *axes]
-        while math.prod(axis.extent for axis in axes) > operations.MAX_ELEMENTS:
+        while math.prod(axis.extent for axis in axes) > operations.MAX_ELEMENTS and len(axes) > 1:
             axes = axes[1:]
         if axes and self.chance(self.profile.irregular):
             return indexing.irregular_load(self, axes)
+        if self.profile.name == "long":
+            axes = [axis for axis in axes if axis.extent > 1]
         return load(self, axes, self.random.choice(STORABLE), self.pick(3, 3, 100))
 
     def statements(self, count):
@@ -121,7 +125,7 @@ class _Generator(Writer):
     def compute(self):
         x = self.take() or self.fresh_load()
         self.used.add(x.text)
-        weights = {**COMPUTATIONS, operations.dot: 12} if self.profile.name == "dots" else COMPUTATIONS
+        weights = {"dots": {**COMPUTATIONS, operations.dot: 12}, "long": ROW_WISE}.get(self.profile.name, COMPUTATIONS)
         while not self.random.choices(list(weights), list(weights.values()))[0](self, x):
             pass
 
@@ -180,7 +184,7 @@ class _Generator(Writer):
 
     def loop(self, write_trip):
         is_product = write_trip != self.plain_trip
-        extent = self.pick(16, 32, 32, 64, 64, 48, 128) if is_product else self.extent(self.profile.columns)
+        extent = self.pick(16, 32, 32, 64, 64, 48, 128) if is_product else min(self.extent(self.profile.columns), 4096)
         trips, outer = 2 if self.is_vast else self.pick(0, 1, 2, 3, 3, 4, 5, 7), self.scope
         with self.inside(max(trips, 1)) as scope:
             header, axis = self.loop_header(extent, trips)

@@ -115,6 +115,7 @@ class Scope:
 class Writer:
     def __init__(self, random, grid):
         self.random, self.grid = random, grid
+        self.is_tidy = random.random() < 0.5  # aligned and regular enough for the fastest paths
         self.arguments, self.preamble, self.used = {}, [], set()
         self.scopes = [Scope([], [], [])]
         self._serial = itertools.count()
@@ -125,6 +126,10 @@ class Writer:
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def rarely(self, probability):
+        """The chance of something that keeps an access off the fastest paths."""
+        return self.chance(probability / 5 if self.is_tidy else probability)
 
     def pick(self, *choices):
         return self.random.choice(choices)

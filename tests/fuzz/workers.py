@@ -17,6 +17,7 @@ from tilewright.errors import OutOfResources
 from tilewright.interpreter import Checker
 
 ORACLE = "interpreter"
+ASSEMBLER = "compile:"  # as in "compile:sm_90", which goes through ptxas and runs nothing
 
 
 class Failure(NamedTuple):
@@ -32,6 +33,9 @@ def execute(text, target):
     """The contents of every buffer after the launch."""
     module = load(f"from fuzz.cases import Buffer\n{text}")
     values, storages = allocate(module["ARGUMENTS"])
+    if target.startswith(ASSEMBLER):
+        module["kernel"].warmup(*values.values(), grid=(1,), target=target.removeprefix(ASSEMBLER), **module["OPTIONS"])
+        return None
     with Checker().install() as checker:
         Launcher(target)(module["kernel"], module["GRID"], *values.values(), **module["OPTIONS"])
     if checker.faults:
@@ -55,7 +59,7 @@ def _describe(error, target):
     frame = traceback.extract_tb(error.__traceback__)[-1]
     words = re.sub(r"<[^>]*>|\S*\d\S*", "", getattr(error, "message", str(error)).split("\n")[0]).split()[:4]
     kind = f"{type(error).__name__} in {Path(frame.filename).name}:{frame.name} {' '.join(words)}"
-    return Failure(target, kind, "".join(traceback.format_exception(error, limit=-5)))
+    return Failure(target, kind, "".join(traceback.format_exception(error, limit=-4, chain=False)))
 
 
 def _serve(connection, environment):
@@ -63,14 +67,15 @@ def _serve(connection, environment):
     want = None
     while request := connection.recv():
         text, target = request
+        os.environ["TILEWRIGHT_SIM_SEED"] = str(len(text) % 4)  # other orders of warps
         try:
             got = execute(text, target)
         except Exception as error:
             connection.send(_describe(error, target))
             continue
         want = got if target == ORACLE else want
-        detail = difference(got, want)
-        connection.send(detail and Failure(target, "wrong values", detail))
+        detail = got and difference(got, want)
+        connection.send(Failure(target, "wrong values", detail) if detail else None)
 
 
 class Worker:
