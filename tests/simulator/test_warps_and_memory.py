@@ -28,6 +28,7 @@ FIRST = T - LANE
         ("and.b32 %r1, %t, 24; shl.b32 %r1, 255, %r1; neg.s32 %r2, %t; redux.sync.min.s32 %r0, %r2, %r1;", -(T | 7)),
         ("shr.u32 %r1, %t, 2; match.any.sync.b32 %r0, %r1, -1;", (15 << (LANE & 28)).astype("i4")),
         ("elect.sync %r1|%p0, -1; selp.b32 %r0, 7, %r1, %p0;", 7 * (LANE == 0)),
+        ("mov.u32 %r0, %dynamic_smem_size; prefetch.global.L2 [%at0];", 4096 + 0 * T),
         ("mov.u32 %r0, %lanemask_le;", ((2 << LANE) - 1).astype("i4")),
         ("setp.lt.u32 %p0, %t, 41; bar.red.popc.u32 %r0, 1, %p0;", 41 + 0 * T),
         ("lop3.b32 %r0, %t, 21, %lane, 0xE8;", T & 21 | T & LANE | 21 & LANE),

@@ -13,7 +13,7 @@ from ..errors import SimulationError
 from .barriers import ENTRY_REGISTERS
 from .decoder import Kernel, decode
 from .parser import parse
-from .special import MULTIPROCESSORS, WARP_SIZE
+from .special import DYNAMIC_SHARED_BYTES, MULTIPROCESSORS, WARP_SIZE
 from .symbols import PARAMETERS, SHARED_START, aligned_bytes, size_of
 
 # CUDA C++ Programming Guide, "Technical Specifications per Compute Capability".
@@ -120,6 +120,10 @@ def run_ptx(
         resident_clusters=MULTIPROCESSORS * per_multiprocessor // math.prod(cluster),
         random=random.Random(seed) if seed else None,
         finds_global_races=global_races,
-        constants={PARAMETERS: buffer.ctypes.data, ENTRY_REGISTERS: _entry_registers(kernel)},
+        constants={
+            DYNAMIC_SHARED_BYTES: shared_bytes,
+            PARAMETERS: buffer.ctypes.data,
+            ENTRY_REGISTERS: _entry_registers(kernel),
+        },
     )
     scheduler.run(launch)

@@ -10,6 +10,7 @@ from ..engine.lanes import Array
 
 WARP_SIZE = 32
 MULTIPROCESSORS = 132  # as on an H100
+DYNAMIC_SHARED_BYTES = "bytes of dynamic shared memory"  # a key of Launch.constants
 
 Special = Callable[[Block], Array | int]
 
@@ -47,6 +48,7 @@ SPECIAL_REGISTERS: dict[str, Special] = {
     "%cluster_ctarank": lambda block: block.rank,
     "%cluster_nctarank": lambda block: math.prod(block.launch.cluster_shape),
     "%is_explicit_cluster": lambda block: math.prod(block.launch.cluster_shape) > 1,
+    "%dynamic_smem_size": lambda block: block.launch.constants[DYNAMIC_SHARED_BYTES],
     "%total_smem_size": lambda block: block.launch.shared_window[1] - block.launch.shared_window[0],
     "%lanemask_eq": lambda block: np.left_shift(1, _lane(block)),
     "%lanemask_lt": lambda block: _lanes_below(_lane(block)),
