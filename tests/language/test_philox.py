@@ -72,6 +72,10 @@ def test_uniform_numbers_stay_under_one(dtype):
     assert out.tolist() == [1 - 2**-24, 1 - 2**-24, 0, 0]
 
 
+def test_float_offsets_are_truncated(launch):
+    assert drawn(launch, tl.randint, np.uint32, first=0.5).tolist() == drawn(launch, tl.randint, np.uint32).tolist()
+
+
 def test_a_seed_must_be_an_integer():
     with pytest.raises(CompilationError, match="the seed must be an integer, not fp32"):
         draw[(1,)](np.zeros(4), 2.5, 0, tl.rand, 4, target="interpreter")

@@ -8,25 +8,6 @@ f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float6
 TOLERANCE = {f64: 1e-11, f32: 2e-5, f16: 4e-3, bf16: 3e-2}  # of the largest element
 
 
-@pytest.fixture
-def anywhere(target, monkeypatch):
-    """The PyTorch device whose tensors the library runs on each target."""
-    torch.manual_seed(0)
-    if target.startswith("cuda"):
-        monkeypatch.setenv("TILEWRIGHT_GPU_TARGET", target.partition(":")[2])
-        return "cuda"
-    monkeypatch.setenv("TILEWRIGHT_TARGET", target)
-    return "cpu"
-
-
-@pytest.fixture
-def device(anywhere, target):
-    """The same, for sweeps that would take the interpreter and the simulators too long."""
-    if target == "interpreter" or target.startswith("sim:"):
-        pytest.skip("runs on real hardware only")
-    return anywhere
-
-
 def random(device, *shape, dtype=f64):
     return torch.randn(shape, dtype=f64).to(dtype).to(device)
 

@@ -117,7 +117,7 @@ LAYOUTS = {
 )
 def test_conv2d(device, image, weights, layout, options):
     inputs = LAYOUTS[layout](random(device, *image)), random(device, *weights), random(device, weights[0])
-    compare(partial(kernels.conv2d, **options), partial(F.conv2d, **options), *inputs, gradients=False)
+    compare(partial(kernels.conv2d, **options), partial(F.conv2d, **options), *inputs, gradients=layout != "batch last")
 
 
 @pytest.mark.parametrize("channels, layout", [(3, "plain"), (72, "channels last")])

@@ -39,8 +39,8 @@ def test_meta_tensors_give_shapes():
 
 
 def test_a_missing_gradient_is_an_error(device):
-    out = kernels.conv2d(random(device, 1, 1, 1, 1).requires_grad_(), random(device, 1, 1, 1, 1))
-    with pytest.raises(UnsupportedError, match="no gradient of conv2d"):
+    out = kernels.shift_conv(random(device, 1, 1, 1, 1).requires_grad_(), random(device, 1, 1), [(0, 0)])
+    with pytest.raises(UnsupportedError, match="no gradient of shift_conv"):
         out.sum().backward()
 
 

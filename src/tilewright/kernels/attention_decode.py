@@ -5,6 +5,8 @@ The query heads that share a key head are the rows of one tile, and each key is 
 
 from __future__ import annotations
 
+import functools
+
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.kernels.attention_entry import check_heads
@@ -61,17 +63,19 @@ def combine_kernel(
     tl.store(out + row * D + d, total / max(tl.sum(weights), 1), mask=d < D)
 
 
+@functools.lru_cache(maxsize=1024)
+def _splits(planes: int, steps: int, processors: int) -> int:
+    """The number that comes closest to filling whole waves of programs. Starting one costs about four steps."""
+    return min(range(1, MOST_SPLITS + 1), key=lambda n: tw.cdiv(planes * n, processors) * (steps / n + 4))
+
+
 def _plan(q: Array, k: Array) -> tuple[int, Config]:
-    """The number of splits, which comes close to filling whole waves of programs, and the tiles."""
-    machine, (batch, key_heads, capacity, _), dim = machine_of(q), k.shape, padded_dim(q)
+    machine, (batch, key_heads, capacity, _) = machine_of(q), k.shape
     wide = machine.wide_mma and q.itemsize == 2  # only tiles of 64 rows are fed by the asynchronous pipeline
-    TM, TN = fitting(q.shape[1] // max(key_heads, 1), 64, 64 if wide else 16), fitting(16384 // (dim * q.itemsize), 128)
-    planes = max(batch * key_heads, 1)
-
-    def cost(splits: int) -> float:
-        return tw.cdiv(planes * splits, machine.processors) * (capacity / splits + 4 * TN)
-
-    return min(range(1, MOST_SPLITS + 1), key=cost), {"TM": TM, "TN": TN, "num_stages": 5 if wide else 3}
+    TM = fitting(q.shape[1] // max(key_heads, 1), 64, 64 if wide else 16)
+    TN = fitting(16384 // (padded_dim(q) * q.itemsize), 128)
+    splits = _splits(batch * key_heads, tw.cdiv(capacity, TN), machine.processors)
+    return splits, {"TM": TM, "TN": TN, "num_stages": 5 if wide else 3}
 
 
 @operator(

@@ -15,12 +15,12 @@ from tilewright.kernels.dense_matmul import multiply
 from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import Array, Checker, empty, index_type, strides, type_name, wide_type
 from tilewright.kernels.support.operators import operator
-from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix
+from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix, sum_first_axis_op
 from tilewright.kernels.support.tiling import fitting, machine_of, product_plan
 
 Pair = tuple[int, int]
 CHANNELS_LAST = (0, 2, 3, 1)
-FEW_CHANNELS = 16
+FEW_CHANNELS, WIDEST_FOLD = 16, 16
 
 
 @tw.jit(do_not_specialize_on_alignment=["H", "W"])
@@ -132,7 +132,7 @@ def conv2d_op(out: Array, x: Array, w: Array, bias: Array, stride: Pair, padding
     (batch, F, out_h, out_w), machine = out.shape, machine_of(x)
     if (*w.shape[2:], *stride, *padding) == (1, 1, 1, 1, 0, 0) and _pointwise(out, x, w, bias):
         return
-    if 0 < x.shape[1] < FEW_CHANNELS and w.shape[3] > 1:
+    if 0 < x.shape[1] < FEW_CHANNELS and 1 < w.shape[3] <= WIDEST_FOLD:
         x, w = packed(x, out_w, w.shape[3], stride[1], padding[1], dilation[1]), packed(w, 1, w.shape[3])
         stride, padding = (stride[0], 1), (padding[0], 0)
     else:
@@ -148,6 +148,26 @@ def conv2d_op(out: Array, x: Array, w: Array, bias: Array, stride: Pair, padding
     )  # fmt: skip
 
 
+@conv2d_op.gradient(keep=["x", "w", "bias"])
+def _gradients(saved: Any, grad: Array) -> dict[str, Array]:
+    """Both gradients are convolutions themselves."""
+    x, w, stride, padding, dilation = saved.x, saved.w, saved.stride, saved.padding, saved.dilation
+    found = {}
+    if "x" in saved.needs:  # the gradient, spread out by the stride, under the mirrored window
+        reach = [dilation[k] * (w.shape[2 + k] - 1) for k in (0, 1)]
+        size = [x.shape[2 + k] + 2 * padding[k] - reach[k] for k in (0, 1)]
+        spread = empty(grad, (*grad.shape[:2], *size), order=CHANNELS_LAST).zero_()
+        spread[:, :, :: stride[0], :: stride[1]] = grad
+        padded = conv2d_op(spread, w.flip(2, 3).swapaxes(0, 1), None, (1, 1), reach, dilation)
+        found["x"] = padded.narrow(2, padding[0], x.shape[2]).narrow(3, padding[1], x.shape[3])
+    if "w" in saved.needs:  # the images under the gradient, with the batch in the place of the channels
+        whole = conv2d_op(x.swapaxes(0, 1), grad.swapaxes(0, 1), None, dilation, padding, stride)
+        found["w"] = whole.swapaxes(0, 1)[:, :, : w.shape[2], : w.shape[3]]
+    if "bias" in saved.needs:
+        found["bias"] = sum_first_axis_op(arrays.as_rows(arrays.permuted(grad, CHANNELS_LAST)), type_name(saved.bias))
+    return found
+
+
 def _pair(check: Checker, name: str, value: Any, least: int) -> Pair:
     both = value if isinstance(value, (tuple, list)) else (value, value)
     if len(both) != 2:
@@ -160,7 +180,7 @@ def conv2d(
 ) -> Array:
     """As PyTorch's: x is [batch, C, H, W] and w is [F, C, R, S]. The result's axes lie in memory as those of `x` do.
 
-    Channels-last inputs are the quickest, because they need no packing. There is no gradient.
+    Channels-last inputs are the quickest, because they need no packing.
     """
     check = Checker("conv2d")
     check.array("x", x, axes="batch, channels, height, width")

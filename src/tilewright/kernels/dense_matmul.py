@@ -236,10 +236,10 @@ def matmul(
     if precision not in PRECISIONS:
         raise check.error(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     dtype = operand_name(a, b) or "bfloat16" if out_dtype is None else _result_name(check, out_dtype)
-    batch = _batch_shape(check, left, right)
     if right.ndim == 2:  # one tall product, which also sums the gradient of `b` over the batch
-        left, right = arrays.as_rows(left)[None], right[None]
+        batch, left, right = list(left.shape[:-2]), arrays.as_rows(left)[None], right[None]
     else:
+        batch = _batch_shape(check, left, right)
         left = arrays.stretched(left, (*batch, M, K)).reshape(math.prod(batch), M, K)
         right = arrays.stretched(right, (*batch, K, N)).reshape(math.prod(batch), K, N)
     keep = activation is not None and wants_gradient(a, b, bias)

@@ -90,7 +90,8 @@ def philox(build: Context, seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_roun
 @builtin
 def randint4x(build: Context, seed: Any, offset: Any, n_rounds: int = ROUNDS) -> Four:
     """Four tiles of random uint32 for the price of one."""
-    offset = _integer(build, offset, "the offset")
+    offset = to_tensor(build, offset)
+    offset = _integer(build, convert(offset, dtypes.uint32) if offset.dtype.is_floating() else offset, "the offset")
     zero = constant(build, 0, dtypes.uint32)
     upper = convert(offset >> 32, dtypes.uint32) if offset.dtype.primitive_bitwidth > 32 else zero
     return philox(seed, convert(offset, dtypes.uint32), upper, zero, zero, n_rounds)

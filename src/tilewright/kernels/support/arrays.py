@@ -22,6 +22,7 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 INDICES = ("int32", "int64")
+NARROW_REACH = 2**30
 HUGE = sys.float_info.max
 
 
@@ -47,7 +48,7 @@ def wide_type(x: Array) -> tl.dtype:
 
 
 def on_host(x: Array) -> bool:
-    return not is_torch(x) or x.device.type == "cpu"
+    return not is_torch(x) or x.is_cpu
 
 
 class Checker:
@@ -55,16 +56,17 @@ class Checker:
 
     def __init__(self, function: str) -> None:
         self.function = function
-        self.first: tuple[str, str] | None = None
+        self.first: tuple[str, object] | None = None  # the first array's name and device
 
     def error(self, problem: str, hint: str = "") -> InputError:
         return InputError(f"{self.function}: {problem}", hint=hint)
 
     def array(self, name: str, x: Array, types: Sequence[str] = FLOATS, axes: str | None = None) -> None:
         """`axes` names the axes, such as "rows, cols"; after a leading "...", any number more are allowed."""
-        if not is_torch(x) and not isinstance(x, np.ndarray):
+        tensor = is_torch(x)
+        if not tensor and not isinstance(x, np.ndarray):
             raise self.error(f"{name} must be a NumPy array or a PyTorch tensor, not {type(x).__name__}")
-        if is_torch(x) and (x.layout != sys.modules["torch"].strided or x.is_nested):
+        if tensor and (x.layout != sys.modules["torch"].strided or x.is_nested):
             raise self.error(f"{name} is sparse or nested", "pass a dense tensor")
         if type_name(x) not in types:
             raise self.error(f"{name} is {type_name(x)}, but must be {' or '.join(types)}")
@@ -72,10 +74,11 @@ class Checker:
             count = len(axes.split(", "))
             if x.ndim < count - 1 if axes.startswith("...") else x.ndim != count:
                 raise self.error(f"{name} must be [{axes}], but has the shape {list(x.shape)}")
-        home = f"a tensor on {x.device}" if is_torch(x) else "a NumPy array"
+        home = x.device if tensor else None
         self.first = self.first or (name, home)
         if home != self.first[1]:
-            raise self.error(f"{self.first[0]} is {self.first[1]}, but {name} is {home}")
+            homes = ["a NumPy array" if at is None else f"a tensor on {at}" for at in (self.first[1], home)]
+            raise self.error(f"{self.first[0]} is {homes[0]}, but {name} is {homes[1]}")
 
     def shaped(self, name: str, x: Array, shape: Shape, types: Sequence[str] = FLOATS) -> None:
         self.array(name, x, types)
@@ -103,18 +106,20 @@ class Checker:
 def strides(x: Array) -> tuple[int, ...]:
     """In elements."""
     if is_torch(x):
-        return tuple(x.stride())
+        return x.stride()
     if any(stride % x.itemsize for stride in x.strides):
         raise InputError(f"the strides {x.strides} are not multiples of the element's size", hint="pass a copy")
     return tuple(stride // x.itemsize for stride in x.strides)
 
 
-def index_type(*arrays: Array | None) -> tl.dtype:
+def index_type(*arrays: Array) -> tl.dtype:
     """The narrowest type that holds any offset into the arrays, with room for a tile's overhang."""
-    reach = max(
-        sum(n * abs(step) for n, step in zip(x.shape, strides(x), strict=True)) for x in arrays if x is not None
-    )
-    return tl.int32 if reach < 2**30 else tl.int64
+    for x in arrays:
+        if is_torch(x) and x.untyped_storage().nbytes() < NARROW_REACH:  # the common case, and much quicker to tell
+            continue
+        if sum(n * abs(step) for n, step in zip(x.shape, strides(x), strict=True)) >= NARROW_REACH:
+            return tl.int64
+    return tl.int32
 
 
 def empty(like: Array, shape: Shape, dtype: str | None = None, order: Sequence[int] | None = None) -> Array:

@@ -94,12 +94,13 @@ def wants_gradient(*args: Any) -> bool:
 def _is_watched(args: Sequence[Any]) -> bool:
     """Does anything in PyTorch need to see this call?"""
     torch = sys.modules["torch"]
-    if torch.compiler.is_compiling() or wants_gradient(*args):
+    if torch.compiler.is_compiling():
         return True
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return True
-    plain = torch.Tensor, torch.nn.Parameter
-    return any(type(x) not in plain or x.is_meta or x.is_neg() for x in args if isinstance(x, torch.Tensor))
+    plain, recording = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
+    tensors = [x for x in args if hasattr(x, "requires_grad")]
+    return any(type(x) not in plain or (recording and x.requires_grad) or x.is_meta or x.is_neg() for x in tensors)
 
 
 def _register(name: str) -> bool:

@@ -6,7 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 from tilewright import cdiv, next_power_of_2
-from tilewright.kernels.support.arrays import Array, is_torch
+from tilewright.kernels.support.arrays import Array, on_host
 from tilewright.runtime import devices
 from tilewright.runtime.arrays import HOST, Place
 
@@ -27,7 +27,7 @@ def _describe(device: devices.Device) -> Machine:
 
 
 def machine_of(x: Array) -> Machine:
-    place = Place(x.device.type, x.device.index or 0) if is_torch(x) else HOST
+    place = HOST if on_host(x) else Place(x.device.type, x.device.index or 0)
     return _describe(devices.device_for(place))
 
 
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
     num_stages: int = 3
 
     def config(self) -> Config:
-        return {name: value for name, value in self._asdict().items() if name != "splits"}
+        return {"TM": self.TM, "TN": self.TN, "TK": self.TK, "num_warps": self.num_warps, "num_stages": self.num_stages}
 
 
 # A model of one multiprocessor, in cycles. The figures are an H100's; only their ratios matter.
