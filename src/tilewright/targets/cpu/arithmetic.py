@@ -7,7 +7,7 @@ import math
 from tilewright import ir
 from tilewright.ir import DType, f16, f32, f64
 from tilewright.llvm.elementwise import Arithmetic
-from tilewright.llvm.emitter import Reg, lanes_of, with_scalar
+from tilewright.llvm.emitter import Reg, lanes_of, vector_of, with_scalar
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.vectors import VectorEmitter
 
@@ -70,6 +70,17 @@ class CpuArithmetic(Arithmetic):
             a, b = out.part(x, start, 16), out.part(powers, start, 16)
             parts.append(out.intrinsic(a.type, "x86.avx512.mask.scalef.ps.512", a, b, a, every_lane, current_rounding))
         return out.joined(parts)
+
+    def binary(self, fn: str, dtype: DType, a: Reg, b: Reg) -> Reg:
+        lanes = lanes_of(a.type)
+        if fn == "mulhi" and dtype is ir.u32 and self.machine.is_x86 and lanes and lanes % 2 == 0:
+            # The machine multiplies the even lanes into 64 bits. The odd ones take their places, with no shuffle.
+            out = self.out
+            x, y = (out.bitcast(factor, vector_of("i64", lanes // 2)) for factor in (a, b))
+            even, odd = (x & 0xFFFFFFFF) * (y & 0xFFFFFFFF), (x >> 32) * (y >> 32)
+            picks = [lane + lanes * (lane % 2) for lane in range(lanes)]
+            return out.shuffle(out.bitcast(even >> 32, a.type), out.bitcast(odd, a.type), picks)
+        return super().binary(fn, dtype, a, b)
 
     def divide(self, fn: str, dtype: DType, a: Reg, b: Reg) -> Reg:
         """No vector unit divides integers, but a float with enough bits gives the exact quotient."""

@@ -93,7 +93,8 @@ class Product:
                 self.out.each(self._end(stop, self.column_limit), block, start, panel)
 
     def _block(self, batch: Place, row: Reg, height: int, width: int, column: Reg) -> None:
-        tiles, out, lanes, unroll = self.tiles, self.out, self.lanes, self.unroll
+        tiles, out, lanes = self.tiles, self.out, self.lanes
+        unroll = self.unroll if height == self.strips[0][2] else self.unroll // 2  # less code for the last few rows
         rows = [at(row, (offset,)) for offset in range(height)]
 
         def columns(start: int, stop: int) -> Index:

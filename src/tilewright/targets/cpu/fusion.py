@@ -15,13 +15,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from tilewright import ir
 from tilewright.analysis.ranges import constant
 from tilewright.ir import Op, Shape, Value
-from tilewright.targets.cpu.buffers import Buffer, Layout, Scratch
+from tilewright.targets.cpu.buffers import Buffer, Layout, Scratch, last_long_axis
 from tilewright.targets.cpu.layouts import memory_axis
-from tilewright.targets.cpu.nests import Nest, Sink
+from tilewright.targets.cpu.nests import Nest, Sink, floor_power
 from tilewright.targets.cpu.plan import VIEWS, Plan, inputs_of, own_cost, reads_in_step
+from tilewright.targets.cpu.ramps import ramp
 from tilewright.targets.cpu.sinks import Fill, ReduceAlong
 from tilewright.targets.cpu.tiles import Tiles
 
+_MOST_LANES = 64
 _LARGEST_BODY = 400  # by `own_cost`; a larger one gains nothing by fusion, and compiles slowly
 
 
@@ -114,20 +116,42 @@ class Fusion:
                     sink.buffer.padding = sink.padding
 
     def run(self, sinks: Sequence[Sink], shape: Shape, axis: int, reads: Reads, lanes: int = 0) -> None:
-        lanes, unroll = (lanes, 1) if lanes else (self._lanes(reads), self._unroll(sinks, reads))
+        unroll = 1
+        if not lanes:
+            lanes = self._lanes(reads)
+            straight = min(
+                [self._straight_lanes(access, shape, axis) for access in reads.accesses], default=_MOST_LANES
+            )
+            lanes = min(lanes, straight) if straight >= 8 else lanes
+            unroll = min(self._unroll(sinks, reads), max(straight // lanes, 1))
         regular = all(not a.pointer.shape and all(constant(s) for s in a.strides if s) for a in reads.accesses)
-        Nest(self.tiles, sinks, shape, axis, lanes, min(unroll, 64 // lanes), regular).emit()
+        Nest(self.tiles, sinks, shape, axis, lanes, unroll, regular).emit()
         self.work += math.prod(shape) * (reads.cost + 2 * len(reads.accesses)) // min(lanes, 8) // 2
 
     def _lanes(self, reads: Reads) -> int:
         sizes = [4 if x.element.is_float else x.element.size for x in reads.values if x.shape and not x.element.is_bool]
         return min(self.tiles.arithmetic.machine.vector_bytes // min(max(sizes, default=4), 4), 32)
 
+    def _straight_lanes(self, access: ir.BoxAccess, shape: Shape, axis: int) -> int:
+        """How many neighbours are, as a rule, one plain load or store."""
+        if access.shape != shape:
+            own = memory_axis(access, self.tiles.runs)
+            axis = last_long_axis(access.shape) if own is None else own
+        if access.shape[axis] == 1:
+            return _MOST_LANES
+        if access.strides[axis] and constant(access.strides[axis]) not in (1, -1):
+            return 1
+        run, found = (
+            self.tiles.runs.along(access.pointer, axis),
+            ramp(access.pointer, axis, self.plan.held.__contains__),
+        )
+        periods = [int(constant(wrap.op.b) or 0) // wrap.slope for wrap in found.wraps] if found else [0]
+        usual = min(periods, default=8 * _MOST_LANES) // 8
+        return floor_power(min(max(run.contiguity, run.constancy, usual), _MOST_LANES))
+
     def _unroll(self, sinks: Sequence[Sink], reads: Reads) -> int:
         """A short body is repeated, to have several chains of a reduction in flight and less of the loop's overhead."""
         if any(isinstance(sink, ReduceAlong) and sink.identity is None for sink in sinks):
-            return 1
-        if any(memory_axis(access, self.tiles.runs) is None for access in reads.accesses):
             return 1
         masks = [x.op for x in reads.values if x.shape and x.element.is_bool]
         if not self.tiles.arithmetic.machine.has_avx512 and not all(

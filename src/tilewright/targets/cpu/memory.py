@@ -180,6 +180,13 @@ class Memory:
             for lane in range(lanes):
                 out.store(out.element(data, lane), out.element(pointers, lane), 1)
             return
+        span = max(offsets) - min(offsets) + 1
+        if self.machine.has_avx512 and 4 <= lanes < span <= 4 * lanes:  # small gaps, which a fixed mask skips
+            cells = range(min(offsets), min(offsets) + (1 << (span - 1).bit_length()))
+            spread = out.shuffle(data, None, [offsets.index(cell) if cell in offsets else -1 for cell in cells])
+            mask = out.numbers("i1", [int(cell in offsets) for cell in cells])
+            self._store_masked(element, Addresses(pointer, cells), spread, mask)
+            return
         order = sorted(range(len(offsets)), key=offsets.__getitem__)
         data, start = out.shuffle(data, None, order) if lanes else data, 0
         for end in range(1, len(order) + 1):
