@@ -55,7 +55,7 @@ class Checker:
         self.launches += 1
         accesses = [op for op in launch.kernel.walk() if isinstance(op, ir.Access)]
         written = {extent for op in accesses if op.effects & ir.Effect.WRITE for extent in launch.memory.reach(op)}
-        contested: set[Op] = {
+        contested = {
             op
             for op in accesses
             if launch.grid != (1, 1, 1)
@@ -67,7 +67,12 @@ class Checker:
 
 class _CheckedProgram(Program):
     def __init__(
-        self, checker: Checker, races: RaceDetector, contested: set[Op], launch: Launch, program_id: tuple[int, ...]
+        self,
+        checker: Checker,
+        races: RaceDetector,
+        contested: set[ir.Access],
+        launch: Launch,
+        program_id: tuple[int, ...],
     ) -> None:
         super().__init__(launch, program_id)
         self.checker, self.races, self.contested = checker, races, contested
