@@ -17,13 +17,18 @@ from tilewright.language import dtypes
 
 
 class Place(NamedTuple):
-    """Where memory lives, in PyTorch's names."""
+    """Where memory lives: "cpu", "cuda", "hip", ..."""
 
     kind: str
     ordinal: int = 0
 
     def __str__(self) -> str:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
+
+    @property
+    def torch_kind(self) -> str:
+        """PyTorch for ROCm calls its devices "cuda" too."""
+        return "cuda" if self.kind == "hip" else self.kind
 
 
 HOST = Place("cpu")

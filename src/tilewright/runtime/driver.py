@@ -40,10 +40,11 @@ class DriverBase:
         return self.device(device).current_stream()
 
     def get_active_torch_device(self) -> Any:
-        return importlib.import_module("torch").device(str(self.device().place))
+        place = self.device().place
+        return importlib.import_module("torch").device(place.torch_kind, None if place == HOST else place.ordinal)
 
     def get_device_interface(self) -> Any:
-        return getattr(importlib.import_module("torch"), self.device().place.kind)
+        return getattr(importlib.import_module("torch"), self.device().place.torch_kind)
 
     def get_benchmarker(self) -> Callable[..., Any]:
         from tilewright.runtime.timing import do_bench
@@ -69,26 +70,40 @@ class CpuDriver(DriverBase):
         return devices.device_for(HOST)
 
 
-class CudaDriver(DriverBase):
-    @staticmethod
-    def is_active() -> bool:
-        return devices.current_place("sm_90").kind == "cuda"
+class GpuDriver(DriverBase):
+    kind: str
 
     def device(self, ordinal: int | None = None) -> Device:
         ordinal = getattr(ordinal, "index", ordinal)  # a torch.device will do
-        return devices.device_for(Place("cuda", devices.current_place("sm_90").ordinal if ordinal is None else ordinal))
-
-    def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
-        return divmod(int(gpu_target(self.device(device).target).arch), 10)
+        return devices.device_for(Place(self.kind, devices.current_gpu().ordinal if ordinal is None else ordinal))
 
     def set_current_device(self, device: int) -> None:
         self.get_device_interface().set_device(device)
 
 
+class CudaDriver(GpuDriver):
+    kind = "cuda"
+
+    @staticmethod
+    def is_active() -> bool:
+        return devices.current_gpu().kind == "cuda"
+
+    def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
+        return divmod(int(gpu_target(self.device(device).target).arch), 10)
+
+
+class HipDriver(GpuDriver):
+    kind = "hip"
+
+    @staticmethod
+    def is_active() -> bool:
+        return devices.current_gpu().kind == "hip"
+
+
 class DriverConfig:
     def __init__(self) -> None:
         self._chosen: DriverBase | None = None
-        self._drivers: dict[str, DriverBase] = {"cpu": CpuDriver(), "cuda": CudaDriver()}
+        self._drivers: dict[str, DriverBase] = {"cpu": CpuDriver(), "cuda": CudaDriver(), "hip": HipDriver()}
 
     @property
     def default(self) -> DriverBase:

@@ -104,7 +104,8 @@ class JITFunction(TileFunction, KernelInterface):
         self.pre_run_hooks = [*self.pre_run_hooks, hook]  # a new list, which ends the plans that watch the old one
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if grid is None or self.is_intercepted():
+        # This is `is_intercepted`, spelled out: a call here would be a tenth of our share of a launch.
+        if grid is None or type(self).run is not _plain_run or "run" in self.__dict__ or self.pre_run_hooks:
             return super().__getitem__(grid)
         return MethodType(self._launcher.entry, grid)  # the cheapest way to bind a first argument
 

@@ -57,14 +57,21 @@ def gpu_target(name: str) -> GPUTarget:
 
 
 MOST_WARPS = 32
-_COUNTS = {"num_warps": (1, 1024), "num_stages": (0, 1024), "num_ctas": (1, 16), "maxnreg": (1, 1024)}
+_COUNTS = {
+    "num_warps": (1, 1024),
+    "num_stages": (0, 1024),
+    "num_ctas": (1, 16),
+    "maxnreg": (1, 1024),
+    "waves_per_eu": (0, 32),
+}
 _SWITCHES = ("debug", "enable_fp_fusion", "launch_pdl", "launch_cooperative_grid", "keep_stages", "assemble")
 # These steer Triton's own back ends. They are accepted so that tuned code runs unchanged, and have no effect.
 _IGNORED = (
     *("arch", "backend_name", "clc", "cluster_dims", "enable_reflect_ftz", "instrumentation_mode", "ir_override"),
     *("kpack", "matrix_instr_nonkdim", "max_num_imprecise_acc_default", "min_shared_mem", "num_cpu_threads"),
     *("num_buffers_warp_spec", "num_consumer_groups", "reg_dec_producer", "reg_inc_consumer", "ptx_options"),
-    *("ptx_version", "sched4reg", "schedule_hint", "warp_size", "waves_per_eu", "supported_fp8_dtypes"),
+    *("ptx_version", "sched4reg", "schedule_hint", "warp_size", "supported_fp8_dtypes"),
+    "allow_flush_denorm",
 )
 OPTION_NAMES = frozenset(
     (*_COUNTS, *_SWITCHES, *_IGNORED, "extern_libs", "sanitize_overflow", "default_dot_input_precision")

@@ -15,7 +15,7 @@ from tilewright.runtime.arrays import HOST, Place
 from tilewright.runtime.devices.protocol import Device, Launch, Program
 from tilewright.targets.nvidia import driver
 
-__all__ = ["Device", "Launch", "Program", "current_place", "device_for", "open_device"]
+__all__ = ["Device", "Launch", "Program", "current_gpu", "current_place", "device_for", "open_device"]
 
 
 class Kind(NamedTuple):
@@ -31,6 +31,8 @@ KINDS = [
     Kind(r"interpreter", "interpreter", "cpu", "interpreted:Interpreter"),
     Kind(r"sim:sm_\d{2,3}", "sim:sm_90", "cpu", "simulated:SimulatedGpu"),
     Kind(r"sm_\d{2,3}", "sm_90", "cuda", "cuda:CudaDevice"),
+    Kind(r"sim:gfx[0-9a-f]{3,4}", "sim:gfx942", "cpu", "simulated_amd:SimulatedAmdGpu"),
+    Kind(r"gfx[0-9a-f]{3,4}", "gfx942", "hip", "hip:HipDevice"),
 ]
 
 
@@ -64,6 +66,11 @@ def current_place(target: str | None = None) -> Place:
     chosen = target or os.environ.get("TILEWRIGHT_TARGET") or ("interpreter" if environment.interpreting() else "")
     if any(kind.place == "cpu" and re.fullmatch(kind.pattern, str(chosen)) for kind in KINDS):
         return HOST
+    return current_gpu()
+
+
+def current_gpu() -> Place:
+    """The host, if there is no GPU."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_available():
         return Place("hip" if torch.version.hip else "cuda", torch.cuda.current_device())

@@ -90,7 +90,7 @@ def read(scan: Word, value: Word, constant: Word) -> Word:
         return push(scan, bits) if constant else take(scan, bits)
     if kind == api.PyUnicode_Type:
         return read_string(scan, value)
-    reader = api.PyDict_GetItem(scan[SCAN_READERS], kind)
+    reader = api.PyDict_GetItemWithError(scan[SCAN_READERS], kind)
     if not reader:
         return 0
     how = item(reader, READER_WORDS) + BYTES_START
@@ -267,7 +267,7 @@ def still_holds(plan: Word) -> Word:
     guards = item(plan, PLAN_GUARDS)
     at = 0
     while at < guards[SIZE]:
-        found = api.PyDict_GetItem(item(guards, at), item(guards, at + 1))
+        found = api.PyDict_GetItemWithError(item(guards, at), item(guards, at + 1))
         if (found if found else api._Py_NoneStruct) != item(guards, at + 2):
             return 0
         at += 3
@@ -480,7 +480,7 @@ def launch(state: Word, args: Word, count: Word, keywords: Word) -> Word:
     scan[SCAN_ITEMS] = stack(MOST_ITEMS)
     scan[SCAN_KEEP] = 0
     key = make_key(state, form, args + 8 * skipped, scan) if form else 0
-    plan = api.PyDict_GetItem(item(form, FORM_PLANS), key) if key else 0
+    plan = api.PyDict_GetItemWithError(item(form, FORM_PLANS), key) if key else 0
     api.Py_DecRef(key)
     if plan:
         api.Py_IncRef(plan)  # another thread may replace it while the kernel runs
