@@ -71,11 +71,12 @@ def test_nothing_outside_the_bounds_is_touched(run, dtype, step):
 def look_up_padding(codes, table, out, n, far, N: tl.constexpr):
     i = tl.arange(0, N)
     through_fill = tl.load(table + tl.load(codes + i, mask=i < n, other=far))
-    tl.store(out + i, through_fill + tl.load(table + tl.where(i < n - N, far, 1)))
+    nothing = tl.load(tl.broadcast_to(table + far, (N,)), mask=(i < n - N) | (i < n - 2 * N), other=0)
+    tl.store(out + i, through_fill + nothing + tl.load(table + tl.where(i < n - N, far, 1)))
 
 
 def test_addresses_that_no_lane_has_are_not_loaded(run):
-    """With no padding the fill value is never an index, and the comparison never holds."""
+    """With no padding the fill value is never an index, and the comparisons never hold."""
     codes, table, out = whole(128, np.int32, 0, 3), fenced(np.arange(4, dtype=np.int32)), blank(128, np.int32)
     run(look_up_padding, 1, codes, table, out, 128, 9, 128)
     same(out, codes + 1)

@@ -136,7 +136,7 @@ class LoadedKernel:
         number, *program = (ctypes.c_int64 * 4).from_address(status)
         self._pool.forget(status)
         site = self._profile.sites[number]
-        raise KernelError(f"assertion failed in program {tuple(program)}: {site.text}", site.span)
+        raise KernelError(f"assertion failed: {site.text} (program {tuple(program)})", site.span)
 
     def _print(self, number: int, address: int, *program: int) -> None:
         from tilewright.targets.cpu.printing import lines
