@@ -75,6 +75,14 @@ def test_a_split_reduction_applies_the_epilogue_once(anywhere):
     assert_near(out, F.relu(a.double() @ b.double() + bias.double()))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tiles_of_odd_widths(anywhere, transposed):
+    a, b = random(anywhere, 1, 72, 64, dtype=f16), random(anywhere, 1, 64, 200, dtype=f16)
+    out = a.new_empty(1, 72, 200)
+    multiply(out, a, b.mT.contiguous().mT if transposed else b, plan=Plan(128, 144, 64, num_warps=8))
+    assert_near(out, a.double() @ b.double())
+
+
 def test_only_small_deep_products_are_split():
     hopper = Machine(True, 132, 232448, True)
     assert product_plan(hopper, 1, 64, 64, 100_000, 2, True).splits > 16

@@ -18,7 +18,7 @@ from tilewright.bench.experiments import Case, Contest
 
 Row = dict[str, Any]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3}  # of the relative distance between two results
-FLUSH_BYTES = 1 << 30  # empties the L2 cache, and keeps the GPU busy while the host prepares the next launch
+FLUSH_BYTES, FLUSHES = 1 << 30, 3  # empties the L2 cache, and keeps the GPU busy while the host prepares a launch
 
 
 @functools.cache
@@ -36,7 +36,8 @@ def _sample(contender: Callable[[], Any], device: str) -> Callable[[], float]:
         taken = time.perf_counter() - started
         return lambda: taken
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    _flush_buffer().zero_()
+    for _ in range(FLUSHES):
+        _flush_buffer().zero_()
     start.record()
     contender()
     end.record()

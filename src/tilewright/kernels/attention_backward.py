@@ -28,6 +28,7 @@ from tilewright.kernels.attention_rules import (
 from tilewright.kernels.support.arrays import Array, empty, index_type, strides, wide_name
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, column_sum, load_matrix, span, store_matrix
+from tilewright.kernels.support.tiling import cdiv
 
 QUERY_TILES = {64: (128, 128, 3), 128: (128, 64, 3), 256: (64, 32, 2)}
 KEY_TILES = {64: (128, 64, 3), 128: (128, 64, 3), 256: (64, 32, 2)}
@@ -128,14 +129,10 @@ def attention_gradient_op(
 
     config = tiles_for(q, rules, q.shape[2], QUERY_TILES)
     walk = walk_arguments(rules, q, k, config["OWN"], config["STEP"])
-    query_gradient_kernel[(planes * tw.cdiv(q.shape[2], config["OWN"]),)](
-        raw_dq, out, *inputs, **common, **walk, **config
-    )
+    query_gradient_kernel[(planes * cdiv(q.shape[2], config["OWN"]),)](raw_dq, out, *inputs, **common, **walk, **config)
     config = tiles_for(q, rules, k.shape[2], KEY_TILES)
     walk = walk_arguments(rules, q, k, config["OWN"], config["STEP"], from_keys=True)
-    key_gradient_kernel[(planes * tw.cdiv(k.shape[2], config["OWN"]),)](
-        *shares, *inputs, size, **common, **walk, **config
-    )
+    key_gradient_kernel[(planes * cdiv(k.shape[2], config["OWN"]),)](*shares, *inputs, size, **common, **walk, **config)
 
     if group != 1:
         column_sum(raw_dk, shares[0])

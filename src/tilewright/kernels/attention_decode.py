@@ -17,7 +17,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import INDICES, Array, Checker, empty, index_type, strides, wide_name
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import Config, fitting, machine_of
+from tilewright.kernels.support.tiling import Config, cdiv, fitting, machine_of
 
 MOST_SPLITS = 128
 
@@ -53,6 +53,7 @@ def combine_kernel(
     out: Tile, parts: Tile, lse: Tile, lengths: Tile, heads: Tile, capacity: Tile, splits: Tile, D: tl.constexpr,
     DIM: tl.constexpr, INDEX: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    tl.extra.cuda.gdc_wait()
     row, s, d = tl.program_id(0).to(INDEX), tl.arange(0, SPLITS), tl.arange(0, DIM)
     if lengths is not None:
         length = tl.load(lengths + row // heads)
@@ -66,15 +67,15 @@ def combine_kernel(
 @functools.lru_cache(maxsize=1024)
 def _splits(planes: int, steps: int, processors: int) -> int:
     """The number that comes closest to filling whole waves of programs. Starting one costs about four steps."""
-    return min(range(1, MOST_SPLITS + 1), key=lambda n: tw.cdiv(planes * n, processors) * (steps / n + 4))
+    return min(range(1, MOST_SPLITS + 1), key=lambda n: cdiv(planes * n, processors) * (steps / n + 4))
 
 
 def _plan(q: Array, k: Array) -> tuple[int, Config]:
     machine, (batch, key_heads, capacity, _) = machine_of(q), k.shape
     wide = machine.wide_mma and q.itemsize == 2  # only tiles of 64 rows are fed by the asynchronous pipeline
-    TM = fitting(q.shape[1] // max(key_heads, 1), 64, 64 if wide else 16)
+    TM = fitting(q.shape[1] // max(key_heads, 1), 64, 64 if wide else 16 if machine.is_gpu else 1)
     TN = fitting(16384 // (padded_dim(q) * q.itemsize), 128)
-    splits = _splits(batch * key_heads, tw.cdiv(capacity, TN), machine.processors)
+    splits = _splits(batch * key_heads, cdiv(capacity, TN), machine.processors)
     return splits, {"TM": TM, "TN": TN, "num_stages": 5 if wide else 3}
 
 
@@ -87,12 +88,12 @@ def decode_attention_op(out: Array, q: Array, k: Array, v: Array, lengths: Array
         raise Checker("decode_attention").error(f"lengths holds {int(bad[0])}, but the cache has room for {capacity}")
     parts, lse = empty(q, (batch, heads, splits, D), wide_name(q)), empty(q, (batch, heads, splits), wide_name(q))
     group, sizes = heads // max(key_heads, 1), (D, padded_dim(q), index_type(parts, q, k, v))
-    decode_kernel[(batch * key_heads * splits, tw.cdiv(group, config["TM"]))](
+    decode_kernel[(batch * key_heads * splits, cdiv(group, config["TM"]))](
         parts, lse, q, k, v, lengths, strides(q), strides(k), strides(v), key_heads, capacity, splits, scale, group,
         *sizes, **config,
     )  # fmt: skip
     combine_kernel[(batch * heads,)](
-        out, parts, lse, lengths, heads, capacity, splits, *sizes, fitting(splits, MOST_SPLITS, 8)
+        out, parts, lse, lengths, heads, capacity, splits, *sizes, fitting(splits, MOST_SPLITS, 8), launch_pdl=True
     )
 
 

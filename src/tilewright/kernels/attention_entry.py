@@ -6,12 +6,10 @@ from typing import Any
 
 from tilewright.kernels.attention_backward import attention_gradient_op
 from tilewright.kernels.attention_forward import attention_op
-from tilewright.kernels.attention_rules import Rules
+from tilewright.kernels.attention_rules import MAX_DIM, Rules
 from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import Array, Checker, type_name
 from tilewright.kernels.support.operators import wants_gradient
-
-MAX_DIM = 256
 
 
 @attention_op.gradient(keep=["q", "k", "v", "out", "lse", "slopes", "cos", "sin", "block_mask"])

@@ -25,7 +25,7 @@ from tilewright.kernels.row_softmax import LOWEST, finite
 from tilewright.kernels.support.arrays import Array, empty, index_type, strides, wide_name
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import Config, fitting, machine_of
+from tilewright.kernels.support.tiling import Config, cdiv, fitting, machine_of
 
 
 @tw.jit
@@ -94,10 +94,10 @@ def tiles_for(q: Array, rules: Rules, own: int, hopper: dict[int, tuple[int, int
     OWN = fitting(own, OWN, least=min(OWN, 64))
     if rules.block_mask is not None:
         OWN, STEP = min(OWN, rules.block_size), min(STEP, rules.block_size)
-    return {"OWN": OWN, "STEP": STEP, "num_warps": 8 if OWN >= 128 else 4, "num_stages": stages}
+    return {"OWN": OWN, "STEP": STEP, "num_warps": fitting(OWN // 16, 16, 4), "num_stages": stages}
 
 
-FORWARD_TILES = {64: (128, 128, 3), 128: (128, 128, 2), 256: (128, 64, 2)}
+FORWARD_TILES = {64: (64, 128, 2), 128: (128, 128, 2), 256: (128, 64, 2)}
 
 
 @operator(
@@ -110,7 +110,7 @@ def attention_op(
 ) -> None:  # fmt: skip
     rules = Rules(scale, causal, window, slopes, cos, sin, block_mask, block_size)
     config = tiles_for(q, rules, q.shape[2], FORWARD_TILES)
-    tiles, k_turn = tw.cdiv(q.shape[2], config["OWN"]), (cos, sin)
+    tiles, k_turn = cdiv(q.shape[2], config["OWN"]), (cos, sin)
     if cos is not None and tiles > 1:  # each tile of queries would turn every key again
         k, k_turn = rotated(k, rules, 0), (None, None)
     attention_kernel[(q.shape[0] * q.shape[1] * tiles,)](

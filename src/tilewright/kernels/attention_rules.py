@@ -15,8 +15,10 @@ import tilewright.language as tl
 from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import Array, empty, index_type, strides, wide_type
 from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix
+from tilewright.kernels.support.tiling import cdiv, fitting
 
 LOG2_E = 1 / math.log(2)
+MAX_DIM = 256
 LEADING, INTERIOR, TRAILING = 0, 1, 2
 
 
@@ -128,8 +130,8 @@ def walk_arguments(rules: Rules, q: Array, k: Array, OWN: int, STEP: int, from_k
     if mask is None:
         phases = (LEADING,) * leading + (INTERIOR,) + (TRAILING,) * trailing
         return {"lists": None, "lists_at": None, "reach": reach, "PHASES": phases}
-    mask, tiles = mask.swapaxes(2, 3) if from_keys else mask, tw.cdiv(own, OWN)
-    lists = empty(q, (*mask.shape[:2], tiles, tw.cdiv(length, STEP) + 1), "int32")
+    mask, tiles = mask.swapaxes(2, 3) if from_keys else mask, cdiv(own, OWN)
+    lists = empty(q, (*mask.shape[:2], tiles, cdiv(length, STEP) + 1), "int32")
     list_kernel[(math.prod(lists.shape[:3]),)](
         lists, mask, strides(lists), strides(mask), mask.shape[1], tiles, length - own, reach, length,
         rules.block_size, OWN, STEP, num_warps=1,
@@ -177,14 +179,14 @@ def rotate_kernel(
 def rotated(x: Array, rules: Rules, offset: int, sign: int = 1, out: Array = None) -> Array:
     """A rotated copy, for an operand that many programs read; `sign` -1 undoes a rotation."""
     (batch, heads, length, D), out = x.shape, empty(x, x.shape) if out is None else out
-    rotate_kernel[(batch * heads * tw.cdiv(length, 32),)](
+    rotate_kernel[(batch * heads * cdiv(length, 32),)](
         out, x, rules.cos, rules.sin, strides(x), heads, length, offset, D, padded_dim(x), sign, index_type(out, x), 32
     )
     return out
 
 
 def padded_dim(x: Array) -> int:
-    return max(tw.next_power_of_2(x.shape[-1]), 16)
+    return fitting(x.shape[-1], MAX_DIM)
 
 
 def score_arguments(rules: Rules, q: Array, k: Array) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import Array, Checker, empty, index_type, strides, type_name, wide_type
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix, sum_first_axis_op
-from tilewright.kernels.support.tiling import fitting, machine_of, product_plan
+from tilewright.kernels.support.tiling import cdiv, fitting, machine_of, product_plan
 
 Pair = tuple[int, int]
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -74,9 +74,9 @@ def packed(x: Array, out_w: int, fold: int = 1, stride: int = 1, padding: int = 
     (batch, C, H, W), unit = x.shape, 16 // x.itemsize
     if fold == 1 and C % unit == 0 and strides(x)[1] == 1:
         return x
-    channels, pixels = tw.cdiv(fold * C, unit) * unit, batch * H * out_w
+    channels, pixels = cdiv(fold * C, unit) * unit, batch * H * out_w
     out, TK = empty(x, (batch, channels, H, out_w), order=CHANNELS_LAST), fitting(channels, 64)
-    pack_kernel[(tw.cdiv(pixels, 64), tw.cdiv(channels, TK))](
+    pack_kernel[(cdiv(pixels, 64), cdiv(channels, TK))](
         out,
         x,
         strides(x),
@@ -141,10 +141,10 @@ def conv2d_op(out: Array, x: Array, w: Array, bias: Array, stride: Pair, padding
     plan = product_plan(machine, 1, pixels, F, R * S * C, x.itemsize)
     plan = plan._replace(TK=fitting(C, min(plan.TK, 64)))
     out_at = (F, 1) if arrays.memory_order(out) == list(CHANNELS_LAST) else strides(out)
-    conv_kernel[(tw.cdiv(pixels, plan.TM) * tw.cdiv(F, plan.TN),)](
+    conv_kernel[(cdiv(pixels, plan.TM) * cdiv(F, plan.TN),)](
         out, x, w, bias if bias is None else arrays.dense(bias), out_at, strides(x), strides(w),
         pixels, H, W, out_h, out_w, C, F, (R, S), tuple(stride), tuple(padding), tuple(dilation),
-        max(tw.cdiv(C, plan.TK), 1), wide_type(x), index_type(out, x, w), **plan.config(),
+        max(cdiv(C, plan.TK), 1), wide_type(x), index_type(out, x, w), **plan.config(),
     )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import FLOATS, FP8, Array, Checker, empty, index_type, strides, type_name
 from tilewright.kernels.support.operators import operator, wants_gradient
 from tilewright.kernels.support.pieces import Strides, Tile, banded, load_matrix, span, store_matrix, sum_first_axis_op
-from tilewright.kernels.support.tiling import Plan, machine_of, product_plan
+from tilewright.kernels.support.tiling import Plan, cdiv, fitting, machine_of, product_plan
 from tilewright.language.extra import libdevice
 from tilewright.runtime.arrays import element_type
 
@@ -87,7 +87,8 @@ def merge_kernel(
     out: Tile, sums: Tile, parts: Tile, bias: Tile, scale: Tile, out_at: Strides, M: Tile, N: Tile, splits: Tile,
     ACTIVATION: tl.constexpr, INDEX: tl.constexpr, SPLITS: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds up the parts of a split reduction. They are loaded all at once, since the time here is all latency."""
+    """Adds up the parts of a split reduction. Its time is all latency, so it starts early and loads all at once."""
+    tl.extra.cuda.gdc_wait()
     down, across = tl.cdiv(M, TM), tl.cdiv(N, TN)
     batch, tile = (tl.program_id(0) // (down * across)).to(INDEX), tl.program_id(0) % (down * across)
     m, n, part = span(tile // across, TM, INDEX), span(tile % across, TN, INDEX), tl.arange(0, SPLITS)[:, None, None]
@@ -114,7 +115,7 @@ def multiply(
     operand = element_type(name) if name else None
     itemsize = operand.primitive_bitwidth // 8 if operand else 1
     plan = plan or product_plan(machine_of(a), batch, M, N, K, itemsize, True)
-    grid = (batch * plan.splits * tw.cdiv(M, plan.TM) * tw.cdiv(N, plan.TN),)
+    grid = (batch * plan.splits * cdiv(M, plan.TM) * cdiv(N, plan.TN),)
     bias = bias if bias is None else arrays.dense(bias)
     common = strides(a), strides(b), M, N, K, plan.splits
     if plan.splits == 1:
@@ -126,10 +127,24 @@ def multiply(
     matmul_kernel[grid](
         parts, None, a, b, None, None, strides(parts), *common, "", operand, precision, index, **plan.config()
     )
-    SPLITS = tw.next_power_of_2(plan.splits)
+    SPLITS = fitting(plan.splits, 128, 2)
     TM, TN = max(64 // SPLITS, 1), 32
-    merge_kernel[(batch * tw.cdiv(M, TM) * tw.cdiv(N, TN),)](
-        out, sums, parts, bias, scale, strides(out), M, N, plan.splits, activation, index, SPLITS, TM, TN
+    merge_kernel[(batch * cdiv(M, TM) * cdiv(N, TN),)](
+        out,
+        sums,
+        parts,
+        bias,
+        scale,
+        strides(out),
+        M,
+        N,
+        plan.splits,
+        activation,
+        index,
+        SPLITS,
+        TM,
+        TN,
+        launch_pdl=True,
     )
 
 
@@ -164,7 +179,7 @@ def activation_gradient_kernel(
 @operator("(Tensor sums, Tensor grad, str kind) -> Tensor", results=lambda sums, *_: empty(sums, sums.shape))
 def activation_gradient_op(out: Array, sums: Array, grad: Array, kind: str) -> None:
     n, wide = math.prod(out.shape), arrays.wide_type(out)
-    activation_gradient_kernel[(tw.cdiv(n, 1024),)](out, sums, arrays.dense(grad), n, kind, wide, index_type(out))
+    activation_gradient_kernel[(cdiv(n, 1024),)](out, sums, arrays.dense(grad), n, kind, wide, index_type(out))
 
 
 @matmul_op.gradient(keep=["a", "b", "bias", "scale", "sums"])

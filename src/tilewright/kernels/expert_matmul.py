@@ -13,7 +13,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import INDICES, Array, Checker, empty, index_type, strides, type_name, wide_type
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, banded, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import fitting, machine_of, product_plan
+from tilewright.kernels.support.tiling import cdiv, fitting, machine_of, product_plan
 
 MAX_GROUPS = 4096
 
@@ -81,9 +81,9 @@ def _table(sizes: Array, rows: int, tiles: int, TM: int) -> Array:
 @operator("(Tensor x, Tensor w, Tensor sizes) -> Tensor", results=lambda x, w, _: empty(x, (x.shape[0], w.shape[2])))
 def grouped_matmul_op(out: Array, x: Array, w: Array, sizes: Array) -> None:
     rows, (groups, K, N) = x.shape[0], w.shape
-    plan = product_plan(machine_of(x), groups, tw.cdiv(rows, groups), N, K, x.itemsize)
+    plan = product_plan(machine_of(x), groups, cdiv(rows, groups), N, K, x.itemsize)
     down = rows // plan.TM + groups  # each group may end in a part of a tile
-    grouped_kernel[(down * tw.cdiv(N, plan.TN),)](
+    grouped_kernel[(down * cdiv(N, plan.TN),)](
         out, x, w, _table(sizes, rows, down, plan.TM), strides(out), strides(x), strides(w), down, N, K,
         wide_type(x), index_type(out, x, w), **plan.config(),
     )  # fmt: skip
@@ -95,8 +95,8 @@ def grouped_matmul_op(out: Array, x: Array, w: Array, sizes: Array) -> None:
 )
 def grouped_weight_gradient_op(out: Array, x: Array, grad: Array, sizes: Array) -> None:
     rows, (groups, M, N) = x.shape[0], out.shape
-    plan = product_plan(machine_of(x), groups, M, N, tw.cdiv(rows, groups), x.itemsize)
-    weight_gradient_kernel[(tw.cdiv(M, plan.TM) * tw.cdiv(N, plan.TN), groups)](
+    plan = product_plan(machine_of(x), groups, M, N, cdiv(rows, groups), x.itemsize)
+    weight_gradient_kernel[(cdiv(M, plan.TM) * cdiv(N, plan.TN), groups)](
         out, x, grad, _table(sizes, rows, groups, 0), strides(out), strides(x), strides(grad), M, N,
         wide_type(x), index_type(out, x, grad), **plan.config(),
     )  # fmt: skip

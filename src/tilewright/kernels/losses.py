@@ -11,7 +11,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import INDICES, Array, Checker, empty, index_type, strides, type_name, wide_name
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import fitting
+from tilewright.kernels.support.tiling import cdiv, fitting
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -70,7 +70,7 @@ def cross_entropy_op(losses: Array, lse: Array, logits: Array, labels: Array, ig
     if arrays.on_host(labels) and len(bad := labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]):
         raise Checker("cross_entropy").error(f"labels holds {int(bad[0])}, but there are {classes} classes")
     ROWS, BLOCK = _tile(classes)
-    cross_entropy_kernel[(tw.cdiv(rows, ROWS),)](
+    cross_entropy_kernel[(cdiv(rows, ROWS),)](
         losses, lse, logits, arrays.dense(labels), strides(logits), rows, classes, ignored, smoothing, smoothing > 0,
         index_type(logits), ROWS, BLOCK,
     )  # fmt: skip
@@ -84,7 +84,7 @@ def cross_entropy_gradient_op(
     out: Array, logits: Array, labels: Array, lse: Array, grad: Array, ignored: int, smoothing: float
 ) -> None:
     (rows, classes), (ROWS, BLOCK) = logits.shape, _tile(logits.shape[1])
-    logits_gradient_kernel[(tw.cdiv(rows, ROWS) * tw.cdiv(classes, BLOCK),)](
+    logits_gradient_kernel[(cdiv(rows, ROWS) * cdiv(classes, BLOCK),)](
         out, logits, arrays.dense(labels), lse, arrays.dense(grad), strides(logits), rows, classes, ignored, smoothing,
         index_type(out, logits), ROWS, BLOCK,
     )  # fmt: skip

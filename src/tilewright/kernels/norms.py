@@ -18,7 +18,7 @@ from tilewright.kernels.support.arrays import (
 )
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, column_sum, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import row_config
+from tilewright.kernels.support.tiling import cdiv, row_config
 
 ROWS_PER_PART, MOST_PARTS = 64, 128  # how the rows are shared out for the gradients of the weight and the bias
 
@@ -121,7 +121,7 @@ def affine_gradient_kernel(
 def norm_op(out: Array, stats: Array, x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> None:
     config = row_config(x)
     weight, bias = (v if v is None else arrays.dense(v) for v in (weight, bias))
-    norm_kernel[(tw.cdiv(len(x), config["ROWS"]),)](
+    norm_kernel[(cdiv(len(x), config["ROWS"]),)](
         out, stats, x, weight, bias, strides(x), *x.shape, eps, centre, wide_type(x), index_type(out, x), **config
     )
 
@@ -131,8 +131,8 @@ def norm_op(out: Array, stats: Array, x: Array, weight: Array, bias: Array, eps:
     results=lambda x, *_: empty(x, x.shape),
 )
 def norm_input_gradient_op(out: Array, x: Array, grad: Array, stats: Array, weight: Array, centre: bool) -> None:
-    config, weight = row_config(x), weight if weight is None else arrays.dense(weight)
-    input_gradient_kernel[(tw.cdiv(len(x), config["ROWS"]),)](
+    config, weight = row_config(x, held=2), weight if weight is None else arrays.dense(weight)
+    input_gradient_kernel[(cdiv(len(x), config["ROWS"]),)](
         out, x, grad, stats, weight, strides(x), strides(grad), *x.shape, centre, index_type(out, x, grad), **config
     )
 
@@ -143,7 +143,7 @@ def norm_input_gradient_op(out: Array, x: Array, grad: Array, stats: Array, weig
 def norm_affine_gradient_op(out: Array, x: Array, grad: Array, stats: Array) -> None:
     rows, cols = x.shape
     parts = empty(out, (min(max(rows // ROWS_PER_PART, 1), MOST_PARTS), 2 * cols))
-    affine_gradient_kernel[(tw.cdiv(cols, 128), len(parts))](
+    affine_gradient_kernel[(cdiv(cols, 128), len(parts))](
         parts, x, grad, stats, strides(x), strides(grad), rows, cols, index_type(parts, x, grad), 16, 128
     )
     column_sum(out, parts)

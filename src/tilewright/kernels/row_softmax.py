@@ -10,7 +10,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import Array, Checker, empty, index_type, strides, wide_type
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import row_config
+from tilewright.kernels.support.tiling import cdiv, row_config
 
 LOWEST = -float("inf")
 
@@ -71,15 +71,15 @@ def softmax_gradient_kernel(
 @operator("(Tensor x) -> Tensor", results=lambda x: empty(x, x.shape))
 def softmax_op(out: Array, x: Array) -> None:
     config = row_config(x)
-    softmax_kernel[(tw.cdiv(len(x), config["ROWS"]),)](
+    softmax_kernel[(cdiv(len(x), config["ROWS"]),)](
         out, x, strides(x), *x.shape, wide_type(x), index_type(out, x), **config
     )
 
 
 @operator("(Tensor y, Tensor grad) -> Tensor", results=lambda y, _: empty(y, y.shape))
 def softmax_gradient_op(out: Array, y: Array, grad: Array) -> None:
-    config = row_config(y)
-    softmax_gradient_kernel[(tw.cdiv(len(y), config["ROWS"]),)](
+    config = row_config(y, held=2)
+    softmax_gradient_kernel[(cdiv(len(y), config["ROWS"]),)](
         out, arrays.dense(y), grad, strides(grad), *y.shape, wide_type(y), index_type(out, grad), **config
     )
 

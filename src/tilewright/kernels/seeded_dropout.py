@@ -13,6 +13,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import INDICES, Array, Checker, empty, index_type, wide_type
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Tile, span
+from tilewright.kernels.support.tiling import cdiv
 
 STRIP = 1024  # part of what a seed means: changing it would change every mask
 
@@ -35,7 +36,7 @@ def dropout_kernel(
 @operator("(Tensor x, float p, SymInt seed, Tensor? seed_array) -> Tensor", results=lambda x, *_: empty(x, x.shape))
 def dropout_op(out: Array, x: Array, p: float, seed: int, seed_array: Array) -> None:
     n, gain = math.prod(x.shape), 1 / (1 - p) if p < 1 else 0.0
-    dropout_kernel[(tw.cdiv(n, 4 * STRIP),)](
+    dropout_kernel[(cdiv(n, 4 * STRIP),)](
         out, arrays.dense(x), n, p, gain, seed, seed_array, wide_type(x), index_type(out)
     )
 

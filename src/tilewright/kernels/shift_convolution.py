@@ -22,7 +22,7 @@ from tilewright.kernels.support import arrays
 from tilewright.kernels.support.arrays import Array, Checker, empty, index_type, strides, type_name, wide_type
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import fitting, machine_of, product_plan
+from tilewright.kernels.support.tiling import cdiv, fitting, machine_of, product_plan
 
 MAX_SHIFT = 2**14
 
@@ -85,7 +85,7 @@ def shift_conv_op(out: Array, x: Array, w: Array, shifts: Sequence[int]) -> None
     plan = product_plan(machine_of(x), layers, rows, F, C, x.itemsize)
     plan = plan._replace(TK=fitting(run if run >= 32 else C, min(plan.TK, 64)))
     out_at = (F, 1) if order == [0, 2, 3, 1] else strides(out)
-    shift_kernel[(layers * tw.cdiv(rows, plan.TM) * tw.cdiv(F, plan.TN),)](
+    shift_kernel[(layers * cdiv(rows, plan.TM) * cdiv(F, plan.TN),)](
         out, x, w, table, out_at, strides(x), strides(w), batch, C, H, W, F, one_pixel, run,
         wide_type(x), index_type(out, x, w), **plan.config(),
     )  # fmt: skip

@@ -9,7 +9,7 @@ import tilewright as tw
 import tilewright.language as tl
 from tilewright.kernels.support.arrays import Array, empty, index_type, strides, wide_type
 from tilewright.kernels.support.operators import operator
-from tilewright.kernels.support.tiling import fitting
+from tilewright.kernels.support.tiling import cdiv, fitting
 
 # Annotations for what a kernel is given. The compiler reads none of these two.
 Tile = Any  # a pointer, a number or a tile at run time, or None
@@ -63,11 +63,11 @@ def column_sum(out: Array, x: Array) -> None:
     """Adds up the rows of a matrix into a dense `out`, in a fixed order. A tall matrix takes two passes."""
     rows, cols = x.shape
     TM = fitting(rows, 16, least=1)
-    TN, blocks = 2048 // TM, tw.cdiv(rows, TM)
-    parts = max(min(blocks // 8, 512 // max(tw.cdiv(cols, TN), 1)), 1)
+    TN, blocks = 2048 // TM, cdiv(rows, TM)
+    parts = max(min(blocks // 8, 512 // max(cdiv(cols, TN), 1)), 1)
     sums = out if parts == 1 else empty(x, (parts, cols), "float64" if x.itemsize == 8 else "float32")
-    column_sum_kernel[(tw.cdiv(cols, TN), parts)](
-        sums, x, strides(x), rows, cols, tw.cdiv(blocks, parts), TM, TN, wide_type(x), index_type(x)
+    column_sum_kernel[(cdiv(cols, TN), parts)](
+        sums, x, strides(x), rows, cols, cdiv(blocks, parts), TM, TN, wide_type(x), index_type(x)
     )
     if parts > 1:
         column_sum(out, sums)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from tilewright import cdiv, next_power_of_2
 from tilewright.kernels.support.arrays import Array, on_host
 from tilewright.runtime import devices
 from tilewright.runtime.arrays import HOST, Place
@@ -31,24 +30,30 @@ def machine_of(x: Array) -> Machine:
     return _describe(devices.device_for(place))
 
 
+def cdiv(a: int, b: int) -> int:
+    """`tilewright.cdiv` also takes constexprs, which makes it several times slower."""
+    return -(-a // b)
+
+
 def fitting(extent: int, most: int, least: int = 16) -> int:
     """The smallest power of two from `least` to `most` that covers `extent`."""
-    return min(max(next_power_of_2(max(extent, 1)), least), most)
+    return min(max(1 << max(extent - 1, 0).bit_length(), least), most)
 
 
 # ---- Rows
 
-ROW_IN_REGISTERS = 16384
 
+def row_config(x: Array, held: int = 1) -> Config:
+    """For kernels that reduce along rows: BLOCK columns of ROWS rows at a time, and whether rows are LONGer.
 
-def row_config(x: Array) -> Config:
-    """For kernels that reduce along rows: BLOCK columns of ROWS rows at a time, and whether rows are LONGer."""
-    cols = x.shape[1]
-    block = fitting(cols, ROW_IN_REGISTERS if x.itemsize < 8 else ROW_IN_REGISTERS // 4)
+    `held` arrays of BLOCK sums stay in registers, of which they may take half.
+    """
+    cols, room = x.shape[1], 32768 // held // (1 if x.itemsize < 8 else 8)
+    block = fitting(cols, room)
     if cols > block:
-        block //= 2
-    rows = max(1024 // block, 1)
-    return {"ROWS": rows, "BLOCK": block, "LONG": cols > block, "num_warps": min(max(block // 1024, 4), 16)}
+        block //= 2  # leaves room for the piece that is passing through
+    warps = min(max(block // 1024, 4), 16 if cols <= block else 32)
+    return {"ROWS": max(1024 // block, 1), "BLOCK": block, "LONG": cols > block, "num_warps": warps}
 
 
 # ---- Products
@@ -66,25 +71,35 @@ class Plan(NamedTuple):
         return {"TM": self.TM, "TN": self.TN, "TK": self.TK, "num_warps": self.num_warps, "num_stages": self.num_stages}
 
 
-# A model of one multiprocessor, in cycles. The figures are an H100's; only their ratios matter.
-MULTIPLY_ADDS_PER_CYCLE = 2048  # of 16-bit operands
-BYTES_PER_CYCLE = 52  # from the L2 cache
-TILE_CYCLES = 500  # to begin and end a tile, besides writing it
-SECOND_LAUNCH_CYCLES = 4000
-WIDE_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (64, 16))
+# A model of the device, in cycles. It was fitted on a Hopper card; only the ratios matter.
+MULTIPLY_ADDS_PER_CYCLE = 2048  # of 16-bit operands, for each multiprocessor
+CACHED_BYTES_PER_CYCLE = 85  # from the L2 cache, for each multiprocessor
+FRESH_BYTES_PER_CYCLE = 15  # from memory, for each multiprocessor when all are busy
+TILE_CYCLES = 300  # to begin and end a tile, besides writing it
+SECOND_LAUNCH_CYCLES = 5000
+
+# Widths between the powers of two let the tiles fill whole waves.
+WIDE_TILES = (*((128, n) for n in range(256, 63, -16)), *((64, n) for n in (128, 96, 64, 48, 32, 16)), (256, 64))
 NARROW_TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32), (64, 16), (16, 64))
+SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
 SCALAR_TILES = ((64, 64), (32, 32), (64, 16), (16, 64))  # without tensor cores
 
 
 def _cycles(machine: Machine, plan: Plan, batch: int, M: int, N: int, K: int, itemsize: int) -> float:
     TM, TN, TK, splits = plan[:4]
     waves = cdiv(batch * cdiv(M, TM) * cdiv(N, TN) * splits, machine.processors)
-    rate = MULTIPLY_ADDS_PER_CYCLE * 2 / itemsize if itemsize <= 2 else 128
-    step = TK * max(TM * TN / rate, (TM + TN) * itemsize / BYTES_PER_CYCLE)
-    total = waves * (cdiv(cdiv(K, TK), splits) * step + TILE_CYCLES + TM * TN / 32)
+    multiplying = TM * TN / (MULTIPLY_ADDS_PER_CYCLE * 2 / itemsize if itemsize <= 2 else 128)
+    loading = (TM + TN) * itemsize / CACHED_BYTES_PER_CYCLE
+    total = waves * (cdiv(cdiv(K, TK), splits) * TK * _overlapped(multiplying, loading) + TILE_CYCLES + TM * TN / 32)
+    total = _overlapped(total, batch * (M + N) * K * itemsize / (machine.processors * FRESH_BYTES_PER_CYCLE))
     if splits > 1:
-        total += SECOND_LAUNCH_CYCLES + 8 * splits * batch * M * N / (machine.processors * BYTES_PER_CYCLE / 2)
-    return total
+        total += SECOND_LAUNCH_CYCLES + 4 * splits * batch * M * N / (machine.processors * FRESH_BYTES_PER_CYCLE)
+    return total * (1.02 if TN & (TN - 1) else 1)  # an odd width must earn its compilation
+
+
+def _overlapped(a: float, b: float) -> float:
+    """Two jobs that run side by side take a little longer than the longer one."""
+    return (a**4 + b**4) ** 0.25
 
 
 def candidate_plans(machine: Machine, itemsize: int, may_split: bool) -> list[Plan]:
@@ -94,12 +109,10 @@ def candidate_plans(machine: Machine, itemsize: int, may_split: bool) -> list[Pl
         if itemsize == 1 and TM * TN > 128 * 128:  # fp8 keeps a second accumulator, for accuracy
             continue
         TK = 16 if itemsize > 2 else (256 if TM * TN <= 64 * 64 and machine.wide_mma else 128) // itemsize
-        stages = max(
-            min((machine.shared_bytes - 32768) // ((TM + TN) * TK * itemsize), 8 if machine.wide_mma else 4), 2
-        )
-        warps = 8 if TM * TN >= 128 * 128 else 4
-        plans += [Plan(TM, TN, TK, splits, warps, stages) for splits in (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)]
-    return [plan for plan in plans if may_split or plan.splits == 1]
+        room = (machine.shared_bytes - 32768) // ((TM + fitting(TN, 256)) * TK * itemsize)
+        stages, warps = max(min(room, 8 if machine.wide_mma else 4), 2), 8 if TM >= 128 else 4
+        plans += [Plan(TM, TN, TK, splits, warps, stages) for splits in (SPLITS if may_split else [1])]
+    return plans
 
 
 @functools.lru_cache(maxsize=4096)
@@ -111,5 +124,5 @@ def product_plan(machine: Machine, batch: int, M: int, N: int, K: int, itemsize:
             TM, TN = (TM, TN // 2) if TN >= TM else (TM // 2, TN)
         idle = machine.processors // max(batch * cdiv(M, TM) * cdiv(N, TN), 1)
         return Plan(TM, TN, fitting(K, 128), max(min(idle, K // 2048), 1) if may_split else 1)
-    plans = candidate_plans(machine, itemsize, may_split)
+    plans = candidate_plans(machine, itemsize, may_split and batch * M * N < machine.processors * 128 * 128)
     return min(plans, key=lambda plan: _cycles(machine, plan, batch, M, N, K, itemsize))
