@@ -83,6 +83,13 @@ def test_tiles_of_odd_widths(anywhere, transposed):
     assert_near(out, a.double() @ b.double())
 
 
+def test_unaligned_operands_are_padded(anywhere, monkeypatch):
+    monkeypatch.setattr("tilewright.kernels.dense_matmul.WORTH_PADDING", 0)
+    a, b = random(anywhere, 2, 37, 67, dtype=f16).mT, scattered(random(anywhere, 1, 37, 21, dtype=f16))
+    compare(kernels.matmul, torch.matmul, a, b, gradients=False)
+    compare(kernels.matmul, torch.matmul, a[0].contiguous(), b[0].contiguous(), gradients=False)
+
+
 def test_only_small_deep_products_are_split():
     hopper = Machine(True, 132, 232448, True)
     assert product_plan(hopper, 1, 64, 64, 100_000, 2, True).splits > 16

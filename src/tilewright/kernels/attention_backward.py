@@ -28,10 +28,10 @@ from tilewright.kernels.attention_rules import (
 from tilewright.kernels.support.arrays import Array, empty, index_type, strides, wide_name
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, column_sum, load_matrix, span, store_matrix
-from tilewright.kernels.support.tiling import cdiv
+from tilewright.kernels.support.tiling import cdiv, machine_of
 
-QUERY_TILES = {64: (128, 128, 3), 128: (128, 64, 3), 256: (64, 32, 2)}
-KEY_TILES = {64: (128, 64, 3), 128: (128, 64, 3), 256: (64, 32, 2)}
+QUERY_TILES = {64: (128, 128, 3), 128: (128, 64, 3), 256: (128, 32, 2)}
+KEY_TILES = {64: (128, 64, 3), 128: (128, 64, 3), 256: (128, 32, 2)}
 
 
 @tw.jit(do_not_specialize_on_alignment=ANY_SIZE)
@@ -106,8 +106,10 @@ def key_gradient_kernel(
             d_scores = weights * (d_weights - mean[None, :])
             for_keys = tl.dot(d_scores.to(queries.dtype), queries, for_keys, input_precision="ieee")
     at = plane % GROUP * member_stride + plane // GROUP * k_len * D
-    store_matrix(dk + at, (D, 1), n, d, k_len, D, for_keys * tl.cast(scale, WIDE))
-    store_matrix(dv + at, (D, 1), n, d, k_len, D, for_values)
+    if dk is not None:
+        store_matrix(dk + at, (D, 1), n, d, k_len, D, for_keys * tl.cast(scale, WIDE))
+    if dv is not None:
+        store_matrix(dv + at, (D, 1), n, d, k_len, D, for_values)
 
 
 @operator(
@@ -132,7 +134,11 @@ def attention_gradient_op(
     query_gradient_kernel[(planes * cdiv(q.shape[2], config["OWN"]),)](raw_dq, out, *inputs, **common, **walk, **config)
     config = tiles_for(q, rules, k.shape[2], KEY_TILES)
     walk = walk_arguments(rules, q, k, config["OWN"], config["STEP"], from_keys=True)
-    key_gradient_kernel[(planes * cdiv(k.shape[2], config["OWN"]),)](*shares, *inputs, size, **common, **walk, **config)
+    both_fit = common["DIM"] <= 128 or not machine_of(q).is_gpu  # in registers; if not, each has a launch of its own
+    for outputs in [shares] if both_fit else [(shares[0], None), (None, shares[1])]:
+        key_gradient_kernel[(planes * cdiv(k.shape[2], config["OWN"]),)](
+            *outputs, *inputs, size, **common, **walk, **config
+        )
 
     if group != 1:
         column_sum(raw_dk, shares[0])

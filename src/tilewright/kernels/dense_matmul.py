@@ -17,6 +17,7 @@ from tilewright.runtime.arrays import element_type
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 PRECISIONS = ("ieee", "tf32", "tf32x3")
+WORTH_PADDING = 1 << 27  # multiply-adds
 GELU_SLOPE, GELU_CUBE = math.sqrt(8 / math.pi), 0.044715
 
 
@@ -60,21 +61,24 @@ def finish(
 @tw.jit(do_not_specialize_on_alignment=["splits"])
 def matmul_kernel(
     out: Tile, sums: Tile, a: Tile, b: Tile, bias: Tile, scale: Tile, out_at: Strides, a_at: Strides, b_at: Strides,
-    M: Tile, N: Tile, K: Tile, splits: Tile, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr,
-    INDEX: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
+    a_size: Any, b_size: Any, M: Tile, N: Tile, splits: Tile, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Matrix `layer` of `out` is part `layer % splits` of the reduction for matrix `layer // splits` of `a` and `b`."""
+    """Matrix `layer` of `out` is part `layer % splits` of the reduction for matrix `layer // splits` of `a` and `b`.
+
+    The operands have sizes of their own, because either may have been padded with zeros.
+    """
     down, across = tl.cdiv(M, TM), tl.cdiv(N, TN)
     layer = tl.program_id(0) // (down * across)
     row, col = banded(tl.program_id(0) % (down * across), down, across)
     m, n = span(row, TM, INDEX), span(col, TN, INDEX)
     a += (layer // splits).to(INDEX) * a_at[0]
     b += (layer // splits).to(INDEX) * b_at[0]
-    steps = tl.cdiv(tl.cdiv(K, TK), splits)
+    steps = tl.cdiv(tl.cdiv(a_size[1], TK), splits)
     total = tl.zeros((TM, TN), tl.float64 if OPERAND == tl.float64 else tl.float32)  # noqa: SIM300
     for step in range(steps):
         k = span(layer % splits * steps + step, TK, INDEX)
-        left, right = load_matrix(a, a_at, m, k, M, K), load_matrix(b, b_at, k, n, K, N)
+        left, right = load_matrix(a, a_at, m, k, *a_size), load_matrix(b, b_at, k, n, *b_size)
         if OPERAND is None:  # fp8, whose tensor cores drop bits from a long sum
             total += tl.dot(left, right)
         else:
@@ -98,6 +102,28 @@ def merge_kernel(
     finish(total, out, sums, out_at, bias, scale, batch, m, n, M, N, ACTIVATION)
 
 
+@tw.jit
+def pad_kernel(out: Tile, x: Tile, x_at: Strides, rows: Tile, cols: Tile, width: Tile, INDEX: tl.constexpr) -> None:
+    down, across = tl.cdiv(rows, 16), tl.cdiv(width, 128)
+    batch, tile = (tl.program_id(0) // (down * across)).to(INDEX), tl.program_id(0) % (down * across)
+    m, n = span(tile // across, 16, INDEX), span(tile % across, 128, INDEX)
+    values = load_matrix(x + batch * x_at[0], x_at, m, n, rows, cols)
+    store_matrix(out + batch * rows * width, (width, 1), m, n, rows, width, values)
+
+
+def aligned(x: Array) -> Array:
+    """`x`, or a copy padded with zeros, whose rows or columns are whole 16-byte units, as a GPU's fast loads need."""
+    (batch, rows, cols), steps, unit = x.shape, strides(x), 16 // x.itemsize
+    if abs(steps[1]) < abs(steps[2]):
+        return aligned(x.swapaxes(1, 2)).swapaxes(1, 2)
+    if steps[2] == 1 and (cols | steps[1] | steps[0] * (batch > 1)) % unit == 0 and arrays.address(x) % 16 == 0:
+        return x
+    width, copies = cdiv(cols, unit) * unit, batch if steps[0] else 1
+    out = empty(x, (copies, rows, width))
+    pad_kernel[(copies * cdiv(rows, 16) * cdiv(width, 128),)](out, x, steps, rows, cols, width, index_type(out, x))
+    return arrays.stretched(out, (batch, rows, width))
+
+
 def operand_name(a: Array, b: Array) -> str | None:
     """The type in which two arrays are multiplied, or None if both are fp8."""
     names = {type_name(a), type_name(b)} - set(FP8)
@@ -114,10 +140,14 @@ def multiply(
     (batch, M, K), N, name = a.shape, b.shape[2], operand_name(a, b)
     operand = element_type(name) if name else None
     itemsize = operand.primitive_bitwidth // 8 if operand else 1
-    plan = plan or product_plan(machine_of(a), batch, M, N, K, itemsize, True)
+    machine = machine_of(a)
+    plan = plan or product_plan(machine, batch, M, N, K, itemsize, True)
+    if machine.is_gpu and batch * M * N * K >= WORTH_PADDING:
+        a, b = aligned(a), aligned(b)
     grid = (batch * plan.splits * cdiv(M, plan.TM) * cdiv(N, plan.TN),)
     bias = bias if bias is None else arrays.dense(bias)
-    common = strides(a), strides(b), M, N, K, plan.splits
+    a_at, b_at = ((steps[0] * (batch > 1), *steps[1:]) for steps in (strides(a), strides(b)))
+    common = a_at, b_at, tuple(a.shape[1:]), tuple(b.shape[1:]), M, N, plan.splits
     if plan.splits == 1:
         options = activation, operand, precision, index_type(out, a, b)
         matmul_kernel[grid](out, sums, a, b, bias, scale, strides(out), *common, *options, **plan.config())

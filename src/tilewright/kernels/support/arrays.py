@@ -112,6 +112,10 @@ def strides(x: Array) -> tuple[int, ...]:
     return tuple(stride // x.itemsize for stride in x.strides)
 
 
+def address(x: Array) -> int:
+    return x.data_ptr() if is_torch(x) else x.ctypes.data
+
+
 def index_type(*arrays: Array) -> tl.dtype:
     """The narrowest type that holds any offset into the arrays, with room for a tile's overhang."""
     for x in arrays:

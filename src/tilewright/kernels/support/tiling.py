@@ -82,7 +82,7 @@ SECOND_LAUNCH_CYCLES = 5000
 WIDE_TILES = (*((128, n) for n in range(256, 63, -16)), *((64, n) for n in (128, 96, 64, 48, 32, 16)), (256, 64))
 NARROW_TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32), (64, 16), (16, 64))
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
-SCALAR_TILES = ((64, 64), (32, 32), (64, 16), (16, 64))  # without tensor cores
+SINGLE_TILES = ((128, 128), (128, 64), (64, 64), (32, 32), (64, 16), (16, 64))  # of float32; float64 starts at 64x64
 
 
 def _cycles(machine: Machine, plan: Plan, batch: int, M: int, N: int, K: int, itemsize: int) -> float:
@@ -103,14 +103,15 @@ def _overlapped(a: float, b: float) -> float:
 
 
 def candidate_plans(machine: Machine, itemsize: int, may_split: bool) -> list[Plan]:
-    tiles = SCALAR_TILES if itemsize > 2 else WIDE_TILES if machine.wide_mma else NARROW_TILES
+    halves = WIDE_TILES if machine.wide_mma else NARROW_TILES
+    tiles = {4: SINGLE_TILES, 8: SINGLE_TILES[2:]}.get(itemsize, halves)
     plans = []
     for TM, TN in tiles:
         if itemsize == 1 and TM * TN > 128 * 128:  # fp8 keeps a second accumulator, for accuracy
             continue
-        TK = 16 if itemsize > 2 else (256 if TM * TN <= 64 * 64 and machine.wide_mma else 128) // itemsize
+        TK = (256 if TM * TN <= 64 * 64 and machine.wide_mma and itemsize <= 2 else 128) // itemsize
         room = (machine.shared_bytes - 32768) // ((TM + fitting(TN, 256)) * TK * itemsize)
-        stages, warps = max(min(room, 8 if machine.wide_mma else 4), 2), 8 if TM >= 128 else 4
+        stages, warps = max(min(room, 8 if machine.wide_mma and itemsize <= 2 else 3), 2), 8 if TM >= 128 else 4
         plans += [Plan(TM, TN, TK, splits, warps, stages) for splits in (SPLITS if may_split else [1])]
     return plans
 
