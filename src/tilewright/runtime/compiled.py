@@ -178,7 +178,7 @@ class CompiledKernel:
             return self
         key = specialize.identity(tuple(descriptions.values()))
         if key not in self._loaded.relatives:
-            source = ASTSource.from_descriptions(self.src.fn, descriptions)
+            source = self.src.with_arguments(descriptions)
             self._loaded.relatives[key] = CompiledKernel(source, self.target, self.options, self.settings, device)
         return self._loaded.relatives[key]
 

@@ -95,6 +95,10 @@ class ASTSource:
                 source.constants[path] = leaf
         return source
 
+    def with_arguments(self, descriptions: Mapping[str, Any]) -> ASTSource:
+        """The same function, for other arguments."""
+        return ASTSource.from_descriptions(self.fn, descriptions)
+
     def hash(self) -> str:
         return cache.digest(self.fn.cache_key, specialize.identity(tuple(self.arguments.values())))
 
