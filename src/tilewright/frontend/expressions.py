@@ -228,7 +228,7 @@ def unrolled(frame: Frame, iterable: Any) -> list[Any]:
 
 
 def _items(frame: Frame, nodes: Sequence[ast.expr]) -> list[Any]:
-    items = []
+    items: list[Any] = []
     for node in nodes:
         if type(node) is ast.Starred:
             value = evaluate(frame, node.value)
@@ -307,7 +307,7 @@ def assign(frame: Frame, target: ast.expr, value: Any) -> None:
         case ast.Name(id=name):
             if type(value) is tensor and not value.handle.name:
                 value.handle.name = name
-            frame.scope[name] = value
+            frame.write(name, value)
         case ast.Tuple(elts=targets) | ast.List(elts=targets):
             frame.at(target)
             _unpack(frame, targets, list(value) if isinstance(value, tuple) else unrolled(frame, value))

@@ -91,6 +91,7 @@ class Frame:
         self.build, self.function, self.scope, self.caller = build, function, scope, caller
         self.source = None if function.in_library else function.source
         self.flow = RUNNING
+        self.assigned: list[str] = []  # in order, so that a branch can tell which variables it may have changed
         self.carried: Collection[str] | None = ()  # the variables that outlive a `break` or `continue`; None for all
 
     def at(self, node: ast.expr | ast.stmt) -> None:
@@ -101,6 +102,10 @@ class Frame:
     def error(self, node: ast.expr | ast.stmt, message: str, hint: str = "") -> CompilationError:
         self.at(node)
         return CompilationError(message, self.build.span, hint)
+
+    def write(self, name: str, value: Any) -> None:
+        self.scope[name] = value
+        self.assigned.append(name)
 
     def read(self, node: ast.Name) -> Any:
         value = self.scope.get(node.id, ABSENT)

@@ -49,6 +49,7 @@ class _Loop:
         self.line = self.span.line if self.span else 0
         self.outer = dict(frame.scope)
         self.initial: dict[str, Any] = {}
+        frame.assigned += assigned_names(node)
         for name in assigned_names(node):
             if name not in self.outer:
                 problem = f"`{name}` is not defined here: only the loop on line {self.line} sets it"

@@ -83,7 +83,7 @@ def _if(frame: Frame, node: ast.If, pending: Pending) -> None:
     if isinstance(test, bool):
         pending.extend(reversed(node.body if test else node.orelse))
         return
-    before = frame.scope
+    before, mark = frame.scope, len(frame.assigned)
     then, otherwise = (
         _Path(ir.Block(), before, RUNNING).extended(frame, list(reversed(branch)))
         for branch in (node.body, node.orelse)
@@ -91,28 +91,29 @@ def _if(frame: Frame, node: ast.If, pending: Pending) -> None:
     if then.goes_on != otherwise.goes_on and frame.build.nesting < _FLAT_FROM:
         then, otherwise = (path.extended(frame, pending) if path.goes_on else path for path in (then, otherwise))
     frame.at(node.test)
-    _join(frame, test, then, otherwise, before)
+    _join(frame, test, then, otherwise, before, mark)
 
 
 def _guard(frame: Frame, pending: Pending) -> None:
     """Runs what is pending only if no exit has been taken."""
-    before, flow, span = frame.scope, frame.flow, frame.build.span
+    before, mark, flow, span = frame.scope, len(frame.assigned), frame.flow, frame.build.span
     assert flow.code is not None
     test = flow.code == int(Exit.NONE)
     left = _Path(ir.Block(), before, flow._replace(exits=flow.exits - {Exit.NONE}))
     running = _Path(ir.Block(), before, RUNNING).extended(frame, pending, frame.build.nesting >= _FLAT_FROM)
     frame.build.span = span
-    _join(frame, test, running, left, before)
+    _join(frame, test, running, left, before, mark)
 
 
-def _join(frame: Frame, test: tensor, then: _Path, otherwise: _Path, before: dict[str, Any]) -> None:
+def _join(frame: Frame, test: tensor, then: _Path, otherwise: _Path, before: dict[str, Any], mark: int) -> None:
+    """Ends a branch that began with the variables `before`, when `mark` assignments had been made."""
     junction = Junction(frame.build, then.block, otherwise.block)
     needs = then.needed(frame), otherwise.needed(frame)
-    frame.scope = {}
-    for name in then.scope | otherwise.scope:
+    frame.scope = dict(before)
+    for name in dict.fromkeys(frame.assigned[mark:]):
         a, b = then.scope.get(name, ABSENT), otherwise.scope.get(name, ABSENT)
         if a is b:
-            frame.scope[name] = a
+            frame.scope.update({} if a is ABSENT else {name: a})
             continue
         sides = [
             _side(frame, name, value, path) if needed is None or name in needed else ABSENT
@@ -121,8 +122,6 @@ def _join(frame: Frame, test: tensor, then: _Path, otherwise: _Path, before: dic
         kept = [value for value in sides if value is not ABSENT]
         if len(kept) == 2 or (kept and kept[0] is not before.get(name)):
             frame.scope[name] = _merge_variable(frame, junction, name, *sides)
-        elif name in before:
-            frame.scope[name] = before[name]
     frame.flow = _merge_flows(junction, then.flow, otherwise.flow)
     junction.close(test)
 
@@ -233,7 +232,7 @@ def _delete(frame: Frame, node: ast.Delete) -> None:
             raise frame.error(target, "only a variable can be deleted")
         frame.read(target)
         frame.at(node)
-        frame.scope[target.id] = Unavailable(f"`{target.id}` was deleted on line {_line(frame)}")
+        frame.write(target.id, Unavailable(f"`{target.id}` was deleted on line {_line(frame)}"))
 
 
 def _refuse(frame: Frame, node: ast.stmt) -> None:
