@@ -59,7 +59,7 @@ def new_array(w, axes, dtype, bound, apart=(), stem="x"):
     return Array(name + parts, texts, aligned)
 
 
-def axis_index(w, axis, injective):
+def axis_index(w, axis, injective, packed):
     """An index vector within the array wherever its conditions hold, those conditions, and whether it is plain."""
     i, n = axis.indices, axis.size
     conditions = [f"{i} >= 0"] if axis.negative else []
@@ -72,6 +72,7 @@ def axis_index(w, axis, injective):
         conditions.append(w.random.choice(ends))
     form = w.pick("reversed", "gathered", "halved", "clamped") if w.rarely(0.2) else "plain"
     form = w.pick("wrapped", "wrapped", "gathered") if w.chance(0.1) and not injective else form
+    form = "halved" if packed else "wrapped" if axis.wraps and not injective else form
     if form == "plain" or not axis.length:
         return i, conditions, True
     if form == "reversed" or injective:
@@ -81,7 +82,7 @@ def axis_index(w, axis, injective):
     if form == "clamped":
         return f"tl.maximum(tl.minimum({i}, {n} - 1), 0)", [], False
     if form == "halved":
-        return f"({i} // 2)", conditions, False
+        return f"({i} // {w.pick(2, 4, 8)})", conditions, False
     holes = w.chance(0.3)
     table = w.argument("table", Buffer(w.pick("int32", "int32", "int64"), axis.length, -holes, axis.length - 1))
     name = w.name("g")
@@ -99,11 +100,11 @@ def moving_axis(w, axes):
     return moving[0] if len(moving) == 1 and w.chance(0.5) else None
 
 
-def pointers(w, array, axes, injective):
+def pointers(w, array, axes, injective, packed_axis=None):
     """The texts of a tile of pointers and of its mask."""
     rank, terms, conditions, moving = len(axes), [], [], moving_axis(w, axes)
     for place, (axis, stride) in enumerate(zip(axes, array.strides, strict=True)):
-        index, own, is_plain = axis_index(w, axis, injective)
+        index, own, is_plain = axis_index(w, axis, injective, axis is packed_axis)
         if not is_plain and (place == moving or index.startswith("g")):
             moving = None
         conditions += [along(f"({condition})", place, rank) for condition in own]
@@ -159,7 +160,7 @@ def descriptor(w, array, axes, dtype):
     return text, _listed(axis.start for axis in axes)
 
 
-def load(w, axes, dtype, bound=3):
+def load(w, axes, dtype, bound=3, packed_axis=None):
     bound, shape = min(bound, LIMITS[dtype]), tuple(axis.extent for axis in axes)
     array = new_array(w, axes, dtype, bound, [axis for axis in range(len(w.grid)) if w.chance(0.2)])
     if found := descriptor(w, array, axes, dtype):
@@ -168,7 +169,7 @@ def load(w, axes, dtype, bound=3):
         block, checked = block_pointer(w, array, axes)
         text = f"tl.load({block}{keyword('boundary_check', checked)})"
     else:
-        at, mask = pointers(w, array, axes, injective=False)
+        at, mask = pointers(w, array, axes, False, packed_axis)
         other = "1" if w.rarely(0.3) else w.pick("", "0.0" if is_float(dtype) else "0")
         fill = w.rarely(0.12) and mask and w.take(lambda value: value.shape in ((), shape))
         if fill and fill.to(dtype).tame(bound).bound <= bound:

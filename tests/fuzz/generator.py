@@ -24,7 +24,7 @@ PROFILES = [
     *[Profile("rows", [1, 1, 2, 4], [128, 256, 384, 512, 1000, 1024, 2048, 4096], 5)] * 3,
     Profile("long", [1], [16384, 20000, 32768, 65536], 4),
     *[Profile("indices", [1, 2, 4, 6, 8, 16], [4, 8, 16, 24, 32, 64, 128], 3, irregular=0.8)] * 4,
-    *[Profile("dots", [16, 32, 48, 64, 64, 64, 128, 128], [8, 16, 24, 32, 64, 64, 96, 128, 128], 3)] * 8,
+    *[Profile("dots", [16, 32, 48, 64, 64, 64, 128, 128], [8, 16, 24, 32, 64, 64, 64, 96, 128, 128, 128, 256], 2)] * 8,
 ]
 
 COMPUTATIONS = {
@@ -50,6 +50,8 @@ class _Generator(Writer):
     def __init__(self, random):
         self.profile = random.choice(PROFILES)
         grid = random.choice([(1,), (1,), (2,), (3,), (3,), (2, 2), (2, 2), (3, 2), (1, 3), (2, 1, 2)])
+        if self.profile.name == "dots" and random.random() < 0.15:
+            grid = random.choice([(7,), (4, 2), (3, 3)])  # more than the simulated GPU holds at once
         self.is_vast = random.random() < 0.02 and self.profile.name != "long"
         super().__init__(random, random.choice([(150,), (12, 13)]) if self.is_vast else grid)
 
@@ -75,12 +77,16 @@ class _Generator(Writer):
 
     def main_part(self):
         if self.profile.name == "dots" and self.chance(0.8):
-            self.loop(self.pick(self.product_trip, self.product_trip, self.product_trip, self.attention_trip))
+            for _ in range(self.pick(1, 1, 1, 1, 2)):
+                self.product_loop()
         else:
             self.fresh_load()
         if self.profile.name == "indices" and not self.is_vast:
             self.pick(self.fresh_load, lambda: self.loop(self.plain_trip))()
         self.statements(self.random.randint(0, 1 if self.is_vast else self.profile.statements))
+
+    def product_loop(self):
+        self.loop(self.pick(*[self.product_trip] * 5, *[self.attention_trip] * 2, self.recurrent_trip))
 
     def extent(self, choices):
         return self.random.choice([n for n in choices if not self.is_vast or n <= max(64, choices[0])])
@@ -89,7 +95,8 @@ class _Generator(Writer):
         start, indices, length = self.name("at"), self.name("i"), ragged(self, extent, self.grid[axis])
         self.preamble.append(Line(f"{start} = tl.program_id({axis}) * {extent}"))
         self.preamble.append(Line(f"{indices} = {start} + tl.arange(0, {extent})"))
-        return Axis(indices, start, extent, self.number("n", length), length, length % extent != 0, grid_axis=axis)
+        size, wraps = self.number("n", length), self.chance(0.2)
+        return Axis(indices, start, extent, size, length, length % extent != 0, grid_axis=axis, wraps=wraps)
 
     # ---- Straight-line code
 
@@ -111,7 +118,9 @@ class _Generator(Writer):
         for _ in range(count):
             nests = len(self.scopes) < 3 and self.scope.runs <= 4 and not self.is_vast
             roll = self.random.random()
-            if roll < 0.1 and nests:
+            if roll < 0.05 and nests and self.profile.name == "dots":
+                self.product_loop()
+            elif roll < 0.1 and nests:
                 self.loop(self.plain_trip)
             elif roll < 0.17 and nests:
                 self.branch()
@@ -281,8 +290,9 @@ class _Generator(Writer):
         self.scopes.pop()
         scores = self.define(operations.dot_call(self, queries, operations.operand(self, [d, n], dtype, 2)))
         self.used.add(scores.text)
-        if self.chance(0.4):
-            scores = operations.mask_by_position(self, scores)
+        if self.chance(0.5):
+            visible = self.pick(f"{m.indices}[:, None] >= {n.indices}[None, :]", f"{n.indices}[None, :] < {n.size}")
+            scores = self.define(scores.but(f"tl.where({visible}, {scores}, -1.0)"), scores)
         top = self.define(scores.but(f"tl.max({scores}, 1)", shape=(m.extent,)))
         weights = scores.but(f"({scores} - {top}[:, None])", bound=2 * scores.bound).tame(6).to(dtype)
         values = operations.operand(self, [n, d], dtype, 3)
@@ -290,8 +300,24 @@ class _Generator(Writer):
         total = self.accumulator(product, trips * product.bound)
         rescaled = f"{total} * tl.where({top} > 5, 1.0, -1.0)[:, None]" if self.chance(0.7) else total
         self.say(f"{total} = {operations.dot_call(self, weights, values, rescaled)}")
-        self.used.add(scores.text)
-        return [total]
+        self.used |= {scores.text, top.text}
+        row_sums = self.accumulator(top, trips * n.extent * 6)
+        self.say(f"{row_sums} += tl.sum({weights}.to(tl.float32), 1)")
+        if self.chance(0.25):  # as in the backward pass
+            turned = weights.but(f"tl.trans({weights})", shape=weights.shape[::-1])
+            self.define(operations.dot_call(self, turned, queries))
+        return [total, row_sums]
+
+    def recurrent_trip(self, k, trips, outer):
+        """An accumulator that is also an operand, as in linear attention."""
+        (m, n), dtype = self.main, self.pick("float16", "bfloat16")
+        keys, values = operations.operand(self, [m, k], dtype, 2), operations.operand(self, [k, n], dtype, 2)
+        update = operations.dot_call(self, keys, values)
+        state = self.accumulator(update, trips * update.bound)
+        queries = operations.operand(self, [k, m], dtype, 2)
+        self.define(operations.dot_call(self, queries, state.tame(6).to(dtype)))
+        self.say(f"{state} = {operations.dot_call(self, keys, values, state)}")
+        return [state]
 
     def tile_loop(self):
         """A persistent kernel: each program takes every so many tiles of rows."""

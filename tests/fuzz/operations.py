@@ -193,15 +193,27 @@ FP8_SUM_LIMIT = 2048  # Hopper's tensor cores keep few bits of a sum of fp8 prod
 
 
 def operand(w, axes, dtype, bound):
-    """Loaded as it is, loaded turned, or converted on the way."""
-    turned = w.chance(0.2)
+    """Loaded as it is or turned, and perhaps converted, unpacked or scaled on the way."""
+    turned, way = w.chance(0.2), w.pick(*["direct"] * 12, "converted", "unpacked", "scaled")
     order = [*axes[:-2], axes[-1], axes[-2]] if turned else axes
-    x = load(w, order, dtype if w.chance(0.88) else w.pick("int8", "float32", "float16"), bound)
-    w.used.add(x.text)
+    if way == "unpacked":
+        place = w.random.randrange(len(order))
+        x = load(w, order, w.pick("int32", "uint8"), 255, packed_axis=order[place])
+        shifts = along(f"(tl.arange(0, {order[place].extent}) % 4 * 2)", place, len(order))
+        value = x.but(f"(({x} >> {shifts}) & {3 if bound > 2 else 1})", dtype="int32", bound=bound)
+    else:
+        x = value = load(w, order, w.pick("int8", "float32", "float16") if way == "converted" else dtype, bound)
+    if w.chance(0.93):  # otherwise it has a second use
+        w.used.add(x.text)
+    if way == "scaled":
+        place, value = w.random.randrange(len(order)), value.arithmetic()
+        scales = load(w, [order[place]], value.dtype, 1)
+        w.used.add(scales.text)
+        value = value.but(f"({value} * {along(scales.text, place, len(order))})")
     if turned:
         swap = (*range(len(axes) - 2), len(axes) - 1, len(axes) - 2)
-        x = x.but(f"tl.permute({x}, {swap})", shape=tuple(axis.extent for axis in axes))
-    return x.to(dtype)
+        value = value.but(f"tl.permute({value}, {swap})", shape=tuple(axis.extent for axis in axes))
+    return value.to(dtype)
 
 
 def dot_call(w, a, b, accumulator=None):

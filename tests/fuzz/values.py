@@ -98,6 +98,7 @@ class Axis(NamedTuple):
     loop: "Scope | None" = None  # whose trips move it
     first: str = ""  # `start` on the first trip
     step: int = 0  # per trip
+    wraps: bool = False  # loads take the indices modulo `size`, and only stores are masked
 
 
 @dataclasses.dataclass(eq=False)
