@@ -1,0 +1,55 @@
+"""An AMD GPU simulated on the host, for targets such as "sim:gfx942"."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright import ir, simulator
+from tilewright.errors import KernelError, Span
+from tilewright.runtime.devices import hip
+from tilewright.runtime.devices.interpreted import regions
+from tilewright.runtime.devices.protocol import Launch, Program, argument_bytes
+from tilewright.runtime.devices.simulated import SimulatedGpu
+from tilewright.runtime.options import gpu_target
+from tilewright.simulator.amd import run_amdgcn
+from tilewright.targets.amd import log
+from tilewright.targets.binary import Binary
+
+
+class SimulatedAmdGpu(SimulatedGpu):
+    def properties(self) -> dict[str, int]:
+        from tilewright.targets.amd.facts import processor_named
+
+        shared = processor_named(self.target).shared_kib << 10
+        return super().properties() | {"warpSize": gpu_target(self.target).warp_size, "max_shared_mem": shared}
+
+    def load(self, binary: Binary, params: Sequence[ir.Element]) -> Program:
+        return SimulatedAmdProgram(binary, params)
+
+
+class SimulatedAmdProgram(Program):
+    def __init__(self, binary: Binary, params: Sequence[ir.Element]) -> None:
+        self.binary, self.params = binary, params
+
+    def launch(self, launch: Launch) -> None:
+        binary, messages = self.binary, log.messages_of(self.binary)
+        hip.check_grid(launch.grid, binary.threads)
+        memory = [simulator.Region(*region) for region in regions(launch)]
+        parameters = [argument_bytes(*pair) for pair in zip(self.params, launch.values, strict=True)]
+        written = np.zeros(log.size_for(messages) if messages else 0, np.uint8)
+        if messages:
+            memory.append(simulator.Region("the log", written.ctypes.data, written.size))
+            parameters.append(argument_bytes(ir.i64, written.ctypes.data))
+        seed = int(os.environ.get("TILEWRIGHT_SIM_SEED") or 0)
+        try:
+            shape = launch.grid, binary.threads, binary.shared_bytes
+            run_amdgcn(binary.asm["amdgcn"], *shape, parameters, memory, seed=seed, global_races=True)
+        except simulator.SimulationError as error:
+            span = Span(error.file, error.line) if error.file and error.line else None
+            raise KernelError(f"{error.kind}: {error.message}", span) from error
+        finally:  # a failed assertion comes first, being the likely cause of any other fault
+            if messages:
+                log.report(messages, lambda offset, size: written[offset : offset + size].tobytes())

@@ -1,0 +1,1 @@
+"""AMD's CDNA and RDNA GPUs. See docs/amd.md."""

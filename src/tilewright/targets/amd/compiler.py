@@ -1,0 +1,121 @@
+"""Compiles a kernel for an AMD GPU: the shared plan, then LLVM IR, assembly and a code object."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+
+from tilewright import ir
+from tilewright.analysis.effects import Aliasing
+from tilewright.gpu import resources
+from tilewright.gpu.banks import spread_over_banks
+from tilewright.gpu.emit.function import declare_params, run_programs, symbol_for
+from tilewright.gpu.emit.locations import Locations
+from tilewright.gpu.emit.threads import Threads
+from tilewright.gpu.ops import writes_global
+from tilewright.gpu.pipeline import Plan, plan_kernel
+from tilewright.gpu.target import GpuTarget
+from tilewright.llvm import codegen
+from tilewright.llvm.emitter import Emitter
+from tilewright.targets.amd import code_object
+from tilewright.targets.amd.facts import Processor, processor_named, target_for
+from tilewright.targets.amd.instructions import Amd
+from tilewright.targets.binary import Binary, Options
+
+TRIPLE = "amdgcn-amd-amdhsa"
+CODE_OBJECT_VERSION = 500  # ROCm 5.7 and later
+SIMDS = 4  # that share one block's waves
+
+# LLVM sets these inputs up unless it is told that they are unused. The pass that would find that out is not run.
+_UNUSED = (
+    *("completion-action", "default-queue", "dispatch-id", "dispatch-ptr", "flat-scratch-init", "heap-ptr"),
+    *("hostcall-ptr", "lds-kernel-id", "multigrid-sync-arg", "queue-ptr", "workitem-id-y", "workitem-id-z"),
+)
+# CDNA serves a 16-byte read of shared memory to lanes 0-3 together with lanes 20-23, and so on.
+_CDNA_WIDE_READS = (1, 2, 20)
+
+
+def fingerprint() -> str:
+    return importlib.metadata.version("llvmlite")
+
+
+def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
+    processor, stages = processor_named(target), {} if options.keep_stages else None
+    asm, facts = {"ttir": ir.to_text(kernel)}, _facts_for(kernel, processor, options)
+    plan = plan_kernel(kernel, facts, options, stages)
+    spread_over_banks(plan.consumer, _CDNA_WIDE_READS if processor.is_cdna else ())
+    name, kernel = symbol_for(kernel.name), plan.consumer.kernel
+    asm["llir"], gpu = _write_module(plan, facts, processor, options, name)
+
+    # Generating code changes a module, so each output starts from the text.
+    machine = codegen.target_machine(TRIPLE, target, processor.features, reloc="pic", codemodel="small")
+    asm["amdgcn"] = machine.emit_assembly(codegen.parse(asm["llir"], machine))
+    image = code_object.link(machine.emit_object(codegen.parse(asm["llir"], machine))) if options.assemble else b""
+    asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
+    spill_bytes = _reported(asm["amdgcn"], "private_segment_fixed_size")
+    if spill_bytes:
+        kernel.remark(None, "registers", f"{spill_bytes} bytes a thread are spilled", declined=True)
+    return Binary(
+        target,
+        name,
+        image,
+        asm,
+        threads=plan.warps * facts.lanes,
+        shared_bytes=plan.shared_bytes,
+        registers=_reported(asm["amdgcn"], "vgpr_count"),
+        spill_bytes=spill_bytes,
+        remarks=tuple(dict.fromkeys(kernel.remarks)),
+        extra={"messages": tuple(gpu.messages)},
+    )
+
+
+def _facts_for(kernel: ir.Kernel, processor: Processor, options: Options) -> GpuTarget:
+    facts, dots = target_for(processor), [op for op in kernel.walk() if isinstance(op, ir.Dot)]
+    if not dots:
+        return facts
+    warps = resources.warps_for_dots(kernel, facts, min(options.num_warps, facts.max_threads // facts.lanes))
+    return target_for(processor, dots, warps)
+
+
+def _barriers_order_global(kernel: ir.Kernel) -> bool:
+    """Might a barrier stand between two accesses to one place in global memory?"""
+    ops, aliasing = list(kernel.walk()), Aliasing(kernel)
+    accesses, writes = [op for op in ops if isinstance(op, ir.Access)], list(filter(writes_global, ops))
+    loops = [op for op in ops if isinstance(op, ir.For | ir.While)]
+    return (
+        any(isinstance(op, ir.Barrier | ir.Atomic | ir.AtomicCas) for op in ops)
+        or any(writes_global(op) for loop in loops for block in loop.blocks for op in block.walk())
+        or any(aliasing.may_alias(access, write) for write in writes for access in accesses if access is not write)
+    )
+
+
+def _write_module(plan: Plan, facts: GpuTarget, processor: Processor, options: Options, name: str) -> tuple[str, Amd]:
+    out, kernel, threads = Emitter(), plan.consumer.kernel, plan.warps * facts.lanes
+    gpu = Amd(out, facts, processor, options.enable_fp_fusion, _barriers_order_global(kernel))
+    gpu.reads_grid = any(isinstance(op, ir.NumPrograms) for op in kernel.walk())
+    locations = Locations(name, kernel.span)
+    declared, params = declare_params(gpu, kernel, "ptr addrspace(1)")
+    run_programs(Threads(gpu, locations, plan.consumer, params, gpu.thread_id()), plan)
+    declared += [str(gpu.log)] * bool(gpu.messages)
+
+    attributes = [f'"amdgpu-no-{input}"' for input in (*_UNUSED, *["implicitarg-ptr"] * (not gpu.reads_grid))]
+    attributes += [f'"amdgpu-flat-work-group-size"="{threads},{threads}"', '"uniform-work-group-size"="true"']
+    if waves := getattr(options, "waves_per_eu", 0):
+        attributes.append(f'"amdgpu-waves-per-eu"="{max(waves, -(-plan.warps // SIMDS))}"')
+    lines = [
+        f'target triple = "{TRIPLE}"',
+        *out.header,
+        f"define amdgpu_kernel void @{name}({', '.join(declared)}) #0{locations.function} {{",
+        out.body(),
+        "ret void\n}",
+        f"attributes #0 = {{ convergent nounwind {' '.join(attributes)} }}",
+        locations.text(),
+        "!llvm.module.flags = !{!999999}",
+        f'!999999 = !{{i32 1, !"amdhsa_code_object_version", i32 {CODE_OBJECT_VERSION}}}',
+    ]
+    return "\n".join(lines), gpu
+
+
+def _reported(assembly: str, key: str) -> int:
+    """A number from the kernel's metadata, which ends the assembly."""
+    return int(re.findall(rf"^\s+\.{key}:\s+(\d+)$", assembly, re.MULTILINE)[-1])
