@@ -7,7 +7,7 @@ and adds: with AVX2 that is 2 + 6 loads for 12 fused instructions on a block of 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright import ir
@@ -81,18 +81,20 @@ class Product:
         return self.out.smin(limit, end) if limit else end
 
     def _matrix(self, batch: Place) -> None:
-        for start, stop, height in self.strips:
-            self.out.each(self._end(stop, self.row_limit), partial(self._strip, batch, height), start, height)
+        self._rows(lambda *strip: self._columns(lambda *part: self._block(batch, *strip, *part)))
 
-    def _strip(self, batch: Place, height: int, row: Reg) -> None:
+    def _rows(self, body: Callable[[int, Reg], None]) -> None:
+        for start, stop, height in self.strips:
+            self.out.each(self._end(stop, self.row_limit), partial(body, height), start, height)
+
+    def _columns(self, body: Callable[[int, Reg], None]) -> None:
         panel, columns = self.panel, self.op.b.shape[-1]
         whole = columns - columns % panel
         for start, stop in ((0, whole), (whole, columns)):
             if start < stop:
-                block = partial(self._block, batch, row, height, min(panel, stop - start))
-                self.out.each(self._end(stop, self.column_limit), block, start, panel)
+                self.out.each(self._end(stop, self.column_limit), partial(body, min(panel, stop - start)), start, panel)
 
-    def _block(self, batch: Place, row: Reg, height: int, width: int, column: Reg) -> None:
+    def _block(self, batch: Place, height: int, row: Reg, width: int, column: Reg) -> None:
         tiles, out, lanes = self.tiles, self.out, self.lanes
         unroll = self.unroll if height == self.strips[0][2] else self.unroll // 2  # less code for the last few rows
         rows = [at(row, (offset,)) for offset in range(height)]
