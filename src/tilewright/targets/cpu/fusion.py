@@ -116,12 +116,11 @@ class Fusion:
                     sink.buffer.padding = sink.padding
 
     def run(self, sinks: Sequence[Sink], shape: Shape, axis: int, reads: Reads, lanes: int = 0) -> None:
+        """Writes one nest, with as many lanes as suit what it reads unless `lanes` is given."""
         unroll = 1
         if not lanes:
             lanes = self._lanes(reads)
-            straight = min(
-                [self._straight_lanes(access, shape, axis) for access in reads.accesses], default=_MOST_LANES
-            )
+            straight = min([_MOST_LANES, *(self._straight_lanes(access, shape, axis) for access in reads.accesses)])
             lanes = min(lanes, straight) if straight >= 8 else lanes
             unroll = min(self._unroll(sinks, reads), max(straight // lanes, 1))
         regular = all(not a.pointer.shape and all(constant(s) for s in a.strides if s) for a in reads.accesses)
@@ -154,9 +153,8 @@ class Fusion:
         if any(isinstance(sink, ReduceAlong) and sink.identity is None for sink in sinks):
             return 1
         masks = [x.op for x in reads.values if x.shape and x.element.is_bool]
-        if not self.tiles.arithmetic.machine.has_avx512 and not all(
-            isinstance(op, (ir.Compare, *VIEWS)) for op in masks
-        ):
+        combines_masks = not all(isinstance(op, (ir.Compare, *VIEWS)) for op in masks)
+        if combines_masks and not self.tiles.arithmetic.machine.has_avx512:
             return 1  # with no mask registers, LLVM packs long masks into bytes to work on them
         return 4 if reads.cost <= 12 else 2 if reads.cost <= 200 else 1
 

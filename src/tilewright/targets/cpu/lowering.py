@@ -243,9 +243,8 @@ class Lowering:
     def _load(self, op: ir.Load) -> Reg:
         scalars = self.scalars
         mask, other = (scalars[x] if x else None for x in (op.mask, op.other))
-        data = self.tiles.memory.load(
-            op.result.element, Addresses(self.out.as_pointer(scalars[op.pointer])), mask, other
-        )
+        where = Addresses(self.out.as_pointer(scalars[op.pointer]))
+        data = self.tiles.memory.load(op.result.element, where, mask, other)
         if op.volatile:
             self.out.effect("void", "fence acquire")
         return data
@@ -311,12 +310,11 @@ class Lowering:
         if not self.machine.is_x86 or row_bytes < _SHORTEST_BYPASS or store not in self._pure_outputs:
             return None
         self._has_bypass = True
-        programs = self.grid[0] * self.grid[1] * self.grid[2]
-        return self.out.icmp(
-            "sge", programs, -(-_BEYOND_CACHES // (store.value.type.numel * store.pointer.pointee.size))
-        )
+        enough_programs = -(-_BEYOND_CACHES // (store.value.type.numel * store.pointer.pointee.size))
+        return self.out.icmp("sge", self.grid[0] * self.grid[1] * self.grid[2], enough_programs)
 
     def _unfused(self, op: Op, reads: Reads, streams: Sequence[Stream]) -> None:
+        """An op that has loops of its own, and so shares them with no other."""
         fusion, tiles, out = self.fusion, self.tiles, self.out
         lanes = self.machine.vector_bytes // 4
         if not op.results or not op.result.shape:

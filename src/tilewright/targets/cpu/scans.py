@@ -80,12 +80,8 @@ class _ScanAlong(_Scan):
     def _shift_and_combine(self, data: list[Reg], distance: int) -> list[Reg]:
         """Blocks of `distance` lanes are scanned. Each odd one takes in the total of the one before it."""
         tiles, out, lanes = self.tiles, self.tiles.out, lanes_of(data[0].type)
-        totals = [
-            out.shuffle(
-                x, None, [(lane & -2 * distance) + distance - 1 if lane & distance else lane for lane in range(lanes)]
-            )
-            for x in data
-        ]
+        ends = [(lane & -distance) - 1 if lane & distance else lane for lane in range(lanes)]
+        totals = [out.shuffle(x, None, ends) for x in data]
         combined = tiles.combine(self.op, totals, data)
         picks = [lanes + lane if lane & distance else lane for lane in range(lanes)]
         return [out.shuffle(old, out.splat(new, lanes), picks) for old, new in zip(data, combined, strict=True)]
