@@ -61,6 +61,13 @@ def test_blocks_that_are_masked_out_are_never_read(device):
     assert_near(kernels.attention(q, k, v, block_mask=mask, block_size=32), expected)
 
 
+def test_half_precision_rope_on_every_target(anywhere):
+    angles = random(anywhere, 40, 12)
+    options = {"rope": (angles.cos().float(), angles.sin().float())}
+    inputs = heads(anywhere, 9, 40, 24, f16, batch=1, group=1, key_heads=1)
+    compare(partial(kernels.attention, **options), partial(attention_formula, **options), *inputs, gradients=False)
+
+
 def test_half_precision_attention_on_every_target(anywhere):
     check(*heads(anywhere, 136, 200, 64, f16, batch=1, group=1, key_heads=1), causal=True)
 

@@ -111,6 +111,8 @@ def attention_op(
     rules = Rules(scale, causal, window, slopes, cos, sin, block_mask, block_size)
     config = tiles_for(q, rules, q.shape[2], FORWARD_TILES)
     tiles, k_turn = cdiv(q.shape[2], config["OWN"]), (cos, sin)
+    if cos is not None:  # the tables take some of the shared memory
+        config["STEP"] = min(config["STEP"], 64)
     if cos is not None and tiles > 1:  # each tile of queries would turn every key again
         k, k_turn = rotated(k, rules, 0), (None, None)
     attention_kernel[(q.shape[0] * q.shape[1] * tiles,)](

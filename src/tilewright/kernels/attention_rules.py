@@ -154,12 +154,13 @@ def load_rotated(
     d = tl.arange(0, DIM).to(rows.dtype)
     tile = load_matrix(x, x_at, rows, d, length, D)
     if cos is not None:
-        inside = (rows[:, None] < length) & (d[None, :] < D)
-        partner = tl.load(x + rows[:, None] * x_at[-2] + ((d + D // 2) % D)[None, :] * x_at[-1], mask=inside)
-        at = (rows + offset)[:, None] * (D // 2) + (d % (D // 2))[None, :]
-        wide: tl.constexpr = tl.float64 if tile.dtype == tl.float64 else tl.float32
-        turn = tl.load(sin + at, mask=inside).to(wide) * tl.where(d < D // 2, -SIGN, SIGN)[None, :]
-        tile = (tile * tl.load(cos + at, mask=inside).to(wide) + partner * turn).to(tile.dtype)
+        HALF: tl.constexpr = D // 2
+        WIDE: tl.constexpr = tl.float64 if tile.dtype == tl.float64 else tl.float32
+        c = load_matrix(cos + offset * HALF, (HALF, 1), rows, tl.arange(0, HALF), length, HALF).to(WIDE)
+        s = load_matrix(sin + offset * HALF, (HALF, 1), rows, tl.arange(0, HALF), length, HALF).to(WIDE) * SIGN
+        low, high = tile[:, :HALF], tile[:, HALF:D]
+        turned = tl.cat(low * c - high * s, high * c + low * s, dim=1).to(tile.dtype)
+        tile = turned if D == DIM else tl.cat(turned, tile[:, D:], dim=1)
     return tile
 
 

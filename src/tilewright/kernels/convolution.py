@@ -139,7 +139,7 @@ def conv2d_op(out: Array, x: Array, w: Array, bias: Array, stride: Pair, padding
         x, w = packed(x, x.shape[3]), packed(w, w.shape[3])
     (_, C, H, W), (R, S), pixels = x.shape, w.shape[2:], batch * out_h * out_w
     plan = product_plan(machine, 1, pixels, F, R * S * C, x.itemsize)
-    plan = plan._replace(TK=fitting(C, min(plan.TK, 64)))
+    plan = plan.with_step(fitting(C, min(plan.TK, 64)))
     out_at = (F, 1) if arrays.memory_order(out) == list(CHANNELS_LAST) else strides(out)
     conv_kernel[(cdiv(pixels, plan.TM) * cdiv(F, plan.TN),)](
         out, x, w, bias if bias is None else arrays.dense(bias), out_at, strides(x), strides(w),

@@ -83,7 +83,7 @@ def shift_conv_op(out: Array, x: Array, w: Array, shifts: Sequence[int]) -> None
     one_pixel = order[-1] == 0 and batch >= 16
     layers, rows = (H * W, batch) if one_pixel else (1, batch * H * W)
     plan = product_plan(machine_of(x), layers, rows, F, C, x.itemsize)
-    plan = plan._replace(TK=fitting(run if run >= 32 else C, min(plan.TK, 64)))
+    plan = plan.with_step(fitting(run if run >= 32 else C, min(plan.TK, 64)))
     out_at = (F, 1) if order == [0, 2, 3, 1] else strides(out)
     shift_kernel[(layers * cdiv(rows, plan.TM) * cdiv(F, plan.TN),)](
         out, x, w, table, out_at, strides(x), strides(w), batch, C, H, W, F, one_pixel, run,

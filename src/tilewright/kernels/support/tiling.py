@@ -50,9 +50,7 @@ def row_config(x: Array, held: int = 1) -> Config:
     """
     cols, room = x.shape[1], 32768 // held // (1 if x.itemsize < 8 else 8)
     block = fitting(cols, room)
-    if cols > block:
-        block //= 2  # leaves room for the piece that is passing through
-    warps = min(max(block // 1024, 4), 16 if cols <= block else 32)
+    warps = min(max(block // 1024, 4), 16)
     return {"ROWS": max(1024 // block, 1), "BLOCK": block, "LONG": cols > block, "num_warps": warps}
 
 
@@ -67,19 +65,23 @@ class Plan(NamedTuple):
     num_warps: int = 4
     num_stages: int = 3
 
+    def with_step(self, TK: int) -> Plan:
+        """Shorter steps, and more of them in flight."""
+        return self._replace(TK=TK, num_stages=min(self.num_stages * self.TK // TK, 8))
+
     def config(self) -> Config:
         return {"TM": self.TM, "TN": self.TN, "TK": self.TK, "num_warps": self.num_warps, "num_stages": self.num_stages}
 
 
 # A model of the device, in cycles. It was fitted on a Hopper card; only the ratios matter.
 MULTIPLY_ADDS_PER_CYCLE = 2048  # of 16-bit operands, for each multiprocessor
-CACHED_BYTES_PER_CYCLE = 85  # from the L2 cache, for each multiprocessor
+FED_BYTES_PER_CYCLE = 120  # from the L2 cache to the tensor cores, for each multiprocessor
 FRESH_BYTES_PER_CYCLE = 15  # from memory, for each multiprocessor when all are busy
 TILE_CYCLES = 300  # to begin and end a tile, besides writing it
 SECOND_LAUNCH_CYCLES = 5000
 
-# Widths between the powers of two let the tiles fill whole waves.
-WIDE_TILES = (*((128, n) for n in range(256, 63, -16)), *((64, n) for n in (128, 96, 64, 48, 32, 16)), (256, 64))
+# A width of 224 fills whole waves for some shapes that 256 does not. Other odd widths were measured, and did not pay.
+WIDE_TILES = (*((128, n) for n in (256, 224, 128, 64)), *((64, n) for n in (128, 64, 32, 16, 8)), (256, 128))
 NARROW_TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32), (64, 16), (16, 64))
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
 SINGLE_TILES = ((128, 128), (128, 64), (64, 64), (32, 32), (64, 16), (16, 64))  # of float32; float64 starts at 64x64
@@ -89,7 +91,7 @@ def _cycles(machine: Machine, plan: Plan, batch: int, M: int, N: int, K: int, it
     TM, TN, TK, splits = plan[:4]
     waves = cdiv(batch * cdiv(M, TM) * cdiv(N, TN) * splits, machine.processors)
     multiplying = TM * TN / (MULTIPLY_ADDS_PER_CYCLE * 2 / itemsize if itemsize <= 2 else 128)
-    loading = (TM + TN) * itemsize / CACHED_BYTES_PER_CYCLE
+    loading = (2 * TM + TN) * itemsize / FED_BYTES_PER_CYCLE  # narrow tiles are slower than flat ones
     total = waves * (cdiv(cdiv(K, TK), splits) * TK * _overlapped(multiplying, loading) + TILE_CYCLES + TM * TN / 32)
     total = _overlapped(total, batch * (M + N) * K * itemsize / (machine.processors * FRESH_BYTES_PER_CYCLE))
     if splits > 1:
