@@ -9,6 +9,7 @@ import pytest
 
 import tilewright.language as tl
 from tilewright import kernels
+from tilewright.errors import KernelError
 from tilewright.kernels.support.arrays import index_type
 
 rng = np.random.default_rng(0)
@@ -83,4 +84,19 @@ HEAD, IMAGE = zeros(1, 2, 4, 8), zeros(1, 3, 4, 4)
 )
 def test_bad_input_is_refused_by_name(call, complaint):
     with pytest.raises(kernels.InputError, match=complaint):
+        call()
+
+
+@pytest.mark.parametrize(
+    "call, complaint",
+    [
+        (lambda: kernels.grouped_matmul(zeros(5, 3), zeros(2, 3, 4), np.array([2, 2])), "add up to the rows of x"),
+        (lambda: kernels.cross_entropy(zeros(2, 3), np.array([0, 3])), "neither a class nor ignore_index"),
+        (lambda: kernels.decode_attention(HEAD[:, :, 0], HEAD, HEAD, np.array([5])), "outside the cache"),
+    ],
+)
+def test_the_kernels_check_what_the_host_cannot_see(call, complaint, monkeypatch):
+    monkeypatch.setattr("tilewright.kernels.support.arrays.on_host", lambda x: False)
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "interpreter")
+    with pytest.raises(KernelError, match=complaint):
         call()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright.language.dtypes import int32
-from tilewright.language.elementwise import where
+from tilewright.language.elementwise import cast, where
 from tilewright.language.function import TileFunction
 from tilewright.language.numerics import coefficients as fit
 from tilewright.language.numerics.exponential import exp_parts, log
@@ -57,7 +57,7 @@ def recur_upwards(order: tensor, x: tensor, before: tensor, current: tensor) -> 
     """From orders 0 and 1 to `order`. The tile makes as many trips as its highest order needs."""
     result = where(order == 0, before, current)
     for k in range(1, greatest(order)):
-        following = fma(div_rn((2 * k).to(x.dtype), x), current, -before)
+        following = fma(div_rn(cast(2 * k, x.dtype), x), current, -before)
         before, current = current, where(absolute(current) == INF, current, following)
         result = where(order == k + 1, current, result)
     return result
@@ -73,7 +73,7 @@ def times_ratios(result: tensor, x: tensor, known: tensor, order: tensor) -> ten
     start = where(known < order, order + 20 + sqrt_rn(order * 40.0).to(int32), 0)
     ratio = x * 0
     for k in range(greatest(start), 0, -1):
-        ratio = where(k <= start, div_rn(x, fma(-x, ratio, (2 * k).to(x.dtype))), ratio)
+        ratio = where(k <= start, div_rn(x, fma(-x, ratio, cast(2 * k, x.dtype))), ratio)
         result = where((k > known) & (k <= order), result * ratio, result)
     return result
 

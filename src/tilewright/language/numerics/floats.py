@@ -47,7 +47,7 @@ def flip_sign(x: tensor, sign: tensor) -> tensor:
     return from_bits(bits(x) ^ (bits(sign) & format_of(sign).sign_bit))
 
 
-def two_sum(a: tensor, b: tensor) -> tuple[tensor, tensor]:
+def two_sum(a: tensor, b: tensor | float) -> tuple[tensor, tensor]:
     """The rounded sum, and exactly what the rounding lost (Knuth)."""
     total = add_rn(a, b)
     from_b = add_rn(total, -a)
