@@ -15,6 +15,8 @@ from support.targets import Launcher
 from fuzz.cases import allocate
 from tilewright.errors import OutOfResources
 from tilewright.interpreter import Checker
+from tilewright.targets.nvidia.assembler import assemble
+from tilewright.targets.nvidia.facts import architecture
 
 ORACLE = "interpreter"
 ASSEMBLER = "compile:"  # as in "compile:sm_90", which goes through ptxas and runs nothing
@@ -34,7 +36,9 @@ def execute(text, target):
     module = load(f"from fuzz.cases import Buffer\n{text}")
     values, storages = allocate(module["ARGUMENTS"])
     if target.startswith(ASSEMBLER):
-        module["kernel"].warmup(*values.values(), grid=(1,), target=target.removeprefix(ASSEMBLER), **module["OPTIONS"])
+        name = target.removeprefix(ASSEMBLER)
+        compiled = module["kernel"].warmup(*values.values(), grid=(1,), target=f"sim:{name}", **module["OPTIONS"])
+        assert assemble(compiled.asm["ptx"], architecture(name)).cubin, "there is no ptxas for this target"
         return None
     with Checker().install() as checker:
         Launcher(target)(module["kernel"], module["GRID"], *values.values(), **module["OPTIONS"])
