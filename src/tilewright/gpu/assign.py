@@ -17,7 +17,7 @@ from tilewright import ir
 from tilewright.analysis.runs import Runs
 from tilewright.gpu.dots import accumulator_layout, operand_layout
 from tilewright.gpu.indexing import to_result, to_source, without_axis
-from tilewright.gpu.layout import Layout, blocked
+from tilewright.gpu.layout import Layout, axes_of, blocked
 from tilewright.gpu.ops import Convert, CopyIn, Mma, MmaWait, SharedStore
 from tilewright.gpu.shared_layout import WIDEST
 from tilewright.ir import Value
@@ -77,6 +77,7 @@ class _Assignment:
             self.by_rows |= isinstance(op, Mma) and op.a is not None
 
     def blocked(self, shape: ir.Shape, axis: int = -1, run: int = 4) -> Layout:
+        run = min(run, max(axes_of(shape).size // (self.lanes * self.warps), 1))  # short runs before idle threads
         return blocked(shape, self.lanes, self.warps, axis, run, self.combined.get(shape, ()))
 
     def best(self, values: Sequence[Value]) -> Preference | None:
@@ -215,6 +216,11 @@ class _Assignment:
             return [self.home(x) if x.shape else None for x in operands]
         if isinstance(op, Mma) and op.a is not None and op.atom is not None:
             return [layout, operand_layout(layout, op.a.shape, op.atom.a, -1), *[None] * (len(operands) - 2)]
+        if isinstance(op, CopyIn) and op.mask is not None:  # the lanes work out different elements of it, and then vote
+            layouts = [layout.projected(x.shape) for x in operands]
+            return [
+                each.without_lane_copies() if x is op.mask else each for x, each in zip(operands, layouts, strict=True)
+            ]
         if isinstance(op, ir.Gather):
             return [self.home(op.x), layout]
         if isinstance(op, ir.Broadcast | ir.Permute | ir.Reshape | ir.Slice | ir.Concat):
@@ -244,12 +250,12 @@ class _Assignment:
     def version(self, value: Value, layout: Layout | None) -> Value:
         return self.versions[value, layout] if layout and value.shape else value
 
-    def define(self, block: ir.Block, value: Value, made: dict[Layout, Value], span: ir.Op | None) -> None:
+    def define(self, block: ir.Block, value: Value, made: dict[Layout, Value], source: ir.Op | None) -> None:
         """Records the versions of `value` that have been computed, and converts them to meet the other demands."""
         self.layouts.update({version: layout for layout, version in made.items()})
         for demanded in self.demands[value]:
             if demanded not in made:
-                build = ir.Builder(block, span and span.span)
+                build = ir.Builder(block, source.span if source else None)
                 made[demanded] = build(Convert(made[self.source(value, demanded)]))
                 self.layouts[made[demanded]] = demanded
             self.versions[value, demanded] = made[demanded]

@@ -1,7 +1,7 @@
 """Puts a barrier wherever one thread might otherwise overtake another's access to the same memory.
 
 A forward analysis carries the accesses made since the last barrier. A new one that conflicts with any of them (the
-bytes may be the same, and one of the two writes) gets a barrier first. This covers global memory too, which is what makes
+bytes may be the same, and one of the two writes) gets a barrier first. This covers global memory too, and so makes
 a program's accesses appear to happen in order. Channels have barriers of their own.
 """
 
@@ -57,9 +57,10 @@ class _Hazards:
     def __init__(self, kernel: ir.Kernel, layouts: Layouts, scratch: dict[ir.Op, Scratch]) -> None:
         self.layouts, self.scratch, self.aliasing = layouts, scratch, Aliasing(kernel)
         ops = list(kernel.walk())
-        self.used = {value for op in ops for value in (*op.operands, *(y for block in op.blocks for y in block.yields))}
+        self.used = set(kernel.body.uses())
         self.writes = [op for op in ops if writes_global(op)]
         self.has_fences = any(isinstance(op, ir.Atomic | ir.AtomicCas) for op in ops)
+        self.awaited: set[Buffer] = set()  # the rings of the loop being visited
         self.entering: dict[ir.Op, Pending] = {}  # for each loop, what has reached the top of its body so far
 
     @staticmethod
@@ -79,14 +80,16 @@ class _Hazards:
         return pending
 
     def visit_loop(self, loop: ir.For | ir.While, before: Pending) -> Pending:
-        entering = before | self.entering.get(loop, NOTHING)
+        entering, outer = before | self.entering.get(loop, NOTHING), self.awaited
+        if any(isinstance(op, AwaitCopies) for op in loop.body.ops):
+            self.awaited = {op.view.buffer for op in loop.body.walk() if isinstance(op, CopyIn)}
         while True:
             tested = self.visit(loop.test, entering) if isinstance(loop, ir.While) else entering
             left = self.visit(loop.body, tested)
             again = frozenset(GlobalAccess(a.op, False) if isinstance(a, GlobalAccess) else a for a in left)
             carried = _shared_only(left) if isinstance(loop, ir.For) and loop.independent else again
             if carried <= entering:
-                self.entering[loop] = entering
+                self.entering[loop], self.awaited = entering, outer
                 return tested | again
             entering |= carried
 
@@ -98,7 +101,9 @@ class _Hazards:
         scratch = self.scratch.get(op)
         if scratch:
             shared.append(_touching(scratch.buffer, True))
-        conflicts = [earlier for earlier in pending if self.conflict(earlier, op, shared)]
+        # A copy into a ring is kept by the schedule from the slot that is being read.
+        own = {_touching(op.view.buffer, False)} if isinstance(op, CopyIn) and op.view.buffer in self.awaited else set()
+        conflicts = [earlier for earlier in pending - own if self.conflict(earlier, op, shared)]
         if conflicts:
             drain = bool(_past_barrier(frozenset(conflicts))) or isinstance(op, CopyOut)
             block.ops.append(Sync(drain, span=op.span))
@@ -143,8 +148,7 @@ class _Hazards:
 
 def relax_accumulations(kernel: ir.Kernel) -> None:
     """A float sum that nobody reads back, with no store before it, has nothing to publish and needs no fence."""
-    ops = list(kernel.walk())
-    used = {value for op in ops for value in (*op.operands, *(y for block in op.blocks for y in block.yields))}
+    used = set(kernel.body.uses())
 
     def is_sum(op: ir.Op) -> bool:
         return isinstance(op, ir.Atomic) and op.fn == "add" and op.value.dtype.is_float and op.result not in used

@@ -26,6 +26,9 @@ def to_source(op: ir.Op) -> IndexMap | None:
         return lambda index: sum([(index & mask) >> down << up for mask, down, up in fields])
     if isinstance(op, ir.Reshape):
         return (lambda index: index) if _is_dense(source) and _is_dense(result) else None
+    if isinstance(op, ir.Slice) and op.step > 1 and op.step == padded(op.step) > op.start and op.length > 1:
+        old, new, axis, step = axes_of(source), axes_of(result), op.axis, op.step
+        return lambda index: old.index(*[at * step if a == axis else at for a, at in enumerate(new.coordinates(index))])
     if isinstance(op, ir.Slice):
         linear = (op.step == 1 or op.length == 1) and op.start % padded(op.length) == 0
     else:

@@ -133,6 +133,11 @@ class Layout:
         """The layout that a smaller tile needs in order to be broadcast to this one."""
         return self if shape == self.shape else self.mapped(shape, projection(self.shape, shape))
 
+    def without_lane_copies(self) -> Layout:
+        """The lanes that held copies take over register bits instead."""
+        free = bits_in(self.register_mask)[::-1]
+        return Layout(self.shape, tuple(basis or (free.pop() if free else 0) for basis in self.lanes), self.warps)
+
 
 def projection(full: Shape, small: Shape) -> Callable[[int], int]:
     """From the index of an element to that of the element that a broadcast puts there."""
@@ -154,7 +159,6 @@ def blocked(shape: Shape, lanes: int, warps: int, axis: int = -1, run: int = 1, 
     if not shape:
         return Layout(shape, (0,) * log2(lanes), (0,) * log2(warps))
     axis %= len(shape)
-    run = min(run, max(axes.size // (lanes * warps), 1))
     others = [other for other in reversed(range(len(shape))) if other != axis]
     free = axes.bits(axis)[log2(run) :] + [bit for other in others for bit in axes.bits(other)]
     lane_bases = _take(free, log2(lanes))

@@ -43,6 +43,11 @@ class Channel(Buffer):
     by_threads: bool = False  # or the producer's threads do, or both
     in_loop: bool = False
     barriers: int = 0  # their offset
+    spare_depth: int = 0  # more slots, which exist if the launcher has added the spare shared memory
+
+    @property
+    def greatest_depth(self) -> int:
+        return self.depth + self.spare_depth
 
     def __str__(self) -> str:
         return f"channel[{self.depth}x{self.slot_bytes}]"
@@ -67,6 +72,11 @@ class EnginePlan:
     map: TensorMap
     axes: tuple[int, int | None]  # the tile's contiguous axis, and that of its rows
     windows: tuple[bool, bool]  # for each: does the map hold the real extent?
+
+    @property
+    def origin(self) -> int:
+        """The position of the parameter at which the map starts."""
+        return self.map.address.terms[0][1][0]
 
     def __str__(self) -> str:
         return f"box{self.map.box[:2]}"
@@ -106,6 +116,7 @@ class CopyIn(ir.BoxAccess):
     view: View
     run: int
     engine: EnginePlan | None = None
+    condition: Value | None = None  # without an engine: nothing happens unless it holds
 
 
 @op("copy_out", Effect.WRITE)
@@ -115,6 +126,14 @@ class CopyOut(ir.BoxAccess):
     value: Value
     staging: Buffer
     engine: EnginePlan
+
+
+@op("touch", Effect.WRITE)
+class Touch(Op):
+    """Asks for `count` elements from `pointer` on to be brought into the cache."""
+
+    pointer: Value
+    count: Value
 
 
 @op("commit_copies", Effect.WRITE)
@@ -197,7 +216,7 @@ class Mma(Op):
 
 @op("mma_wait", Effect.WRITE)
 class MmaWait(Op):
-    """Waits until at most `pending` asynchronous ops are unfinished, and gives the results of some that have finished."""
+    """Waits until at most `pending` asynchronous ops are unfinished, and gives the results of finished ones."""
 
     values: tuple[Value, ...]
     pending: int

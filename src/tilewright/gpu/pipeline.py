@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable
 
 from tilewright import ir
 from tilewright.analysis.runs import Runs, analyse_runs
 from tilewright.errors import OutOfResources
-from tilewright.gpu import resources
-from tilewright.gpu.allocate import align, allocate, place_in_turn
+from tilewright.gpu import resources, rings
+from tilewright.gpu.allocate import allocate
 from tilewright.gpu.assign import Layouts, assign_layouts
 from tilewright.gpu.barriers import insert_barriers, relax_accumulations
-from tilewright.gpu.dots import legalise_dots, place_operands
-from tilewright.gpu.ops import TILE_ALIGNMENT, Channel, CopyIn
+from tilewright.gpu.dots import legalise_dots
+from tilewright.gpu.operands import place_operands
+from tilewright.gpu.ops import Channel, CopyIn
 from tilewright.gpu.schedule import roles
 from tilewright.gpu.schedule.loads import Loads
+from tilewright.gpu.schedule.masks import skip_idle_masks
 from tilewright.gpu.schedule.order import Order, choose_order
 from tilewright.gpu.schedule.prefetch import prefetch_loops
 from tilewright.gpu.schedule.rotation import rotate_loops
 from tilewright.gpu.schedule.stores import store_by_engine
-from tilewright.gpu.schedule.streaming import stream_long_tiles
-from tilewright.gpu.schedule.waits import place_waits
+from tilewright.gpu.schedule.streaming import STREAMING_BLOCKS, STREAMING_THREADS, stream_long_tiles
+from tilewright.gpu.schedule.waits import place_waits, start_together
+from tilewright.gpu.schedule.weights import load_repeats_once, turn_products
 from tilewright.gpu.scratch import Scratch, plan_scratch
 from tilewright.gpu.target import GpuTarget
 from tilewright.passes import run_pass
@@ -32,7 +34,7 @@ from tilewright.passes.hoist import hoist_invariants
 from tilewright.passes.simplify import simplify
 from tilewright.targets.binary import Options
 
-BARRIER_BYTES = 1024  # kept for the channels' barriers
+EXCHANGE_ROOMS = 32 << 10, 16 << 10, 4 << 10  # bytes for one change of layout, from the quickest to the leanest
 
 
 @dataclasses.dataclass
@@ -63,6 +65,7 @@ class Plan:
     channels: list[Channel] = dataclasses.field(default_factory=list)
     order: Order = Order.GRID
     residency: resources.Residency | None = None
+    spare_shared_bytes: int = 0
 
     @property
     def warps(self) -> int:
@@ -77,7 +80,6 @@ def plan_kernel(kernel: ir.Kernel, target: GpuTarget, options: Options, stages: 
 class _Planner:
     def __init__(self, target: GpuTarget, options: Options, stages: dict[str, str] | None) -> None:
         self.target, self.options, self.stages = target, options, stages
-        self.resident = 0
         self.limit = min(target.shared_bytes, options.shared_limit or target.shared_bytes)
 
     def run(self, name: str, kernel: ir.Kernel, *steps: Callable[[ir.Kernel], object]) -> None:
@@ -87,102 +89,111 @@ class _Planner:
             self.stages[name] = ir.to_text(kernel)
 
     def plan(self, kernel: ir.Kernel) -> Plan:
-        target = self.target
         self.run("boxes", kernel, recover_boxes, relax_accumulations)
-        warps = min(self.options.num_warps, target.max_threads // target.lanes)
+        wanted = min(self.options.num_warps, self.target.max_threads // self.target.lanes)
         has_dots = any(isinstance(op, ir.Dot) for op in kernel.walk())
-        if has_dots:
-            warps = resources.warps_for_dots(kernel, target, warps)
-            legalise_dots(kernel, target, warps)
-        elif resources.largest_tile(kernel) > resources.LARGEST_HELD_TILE:
-            warps = int(os.environ.get("X_WARPS", target.max_threads // target.lanes))
-            if stream_long_tiles(kernel, warps * target.lanes * int(os.environ.get("X_CHUNK", 8))):
-                self.run("streamed", kernel, simplify, hoist_invariants, remove_dead_code)
-                self.resident = int(os.environ.get("X_RES", 2))
+        plan = self.with_dots(kernel, wanted) if has_dots else self.without_dots(kernel, wanted)
+        if plan.shared_bytes > self.limit:
+            raise OutOfResources(plan.shared_bytes, self.limit, "shared memory", kernel.span)
+        if plan.consumer.warps != self.options.num_warps:
+            text = f"{plan.consumer.warps} warps compute, not {self.options.num_warps}: that suits the tiles"
+            plan.consumer.kernel.remark(None, "warps", text)
+        return plan
+
+    def without_dots(self, kernel: ir.Kernel, wanted: int) -> Plan:
+        target, resident = self.target, 0
+        if resources.largest_tile(kernel) > resources.LARGEST_HELD_TILE and stream_long_tiles(kernel):
+            self.run("streamed", kernel, simplify, hoist_invariants, remove_dead_code)
+            warps, resident = STREAMING_THREADS // target.lanes, min(STREAMING_BLOCKS, self.options.most_resident)
         else:
-            warps = resources.warps_for_tiles(kernel, target, warps)
-        if warps != self.options.num_warps:
-            kernel.remark(None, "warps", f"{warps} warps compute, not {self.options.num_warps}: that suits the tiles")
-        if (
-            has_dots
-            and target.roles
-            and warps <= 16
-            and (plan := self.with_roles(kernel.clone(), max(warps, 4), kernel))
-        ):
-            return plan
-        # Stages are a hint, and so is the room for conversions: both give way before the kernel is refused.
-        attempts = [(stages, 32 << 10) for stages in range(max(self.options.num_stages, 1) if has_dots else 1, 0, -1)]
-        for stages, room in [*attempts, (1, 4 << 10)]:
-            plan = self.without_roles(kernel.clone(), warps, stages, room)
-            if plan.shared_bytes <= self.limit:
+            warps = resources.warps_for_tiles(kernel, target, wanted)
+        return dataclasses.replace(self.place(kernel, warps), resident_blocks=resident)
+
+    def with_dots(self, kernel: ir.Kernel, wanted: int) -> Plan:
+        target, warps = self.target, resources.warps_for_dots(kernel, self.target, wanted)
+        load_repeats_once(kernel)
+        turn_products(kernel, target, warps)
+        skip_idle_masks(kernel, warps * target.lanes)
+        legalise_dots(kernel, target, warps)
+        self.run("dots", kernel, simplify, hoist_invariants, remove_dead_code)
+        remarks = kernel.remarks
+        for only_loops in (False, True) if target.roles and warps <= resources.MOST_CONSUMER_WARPS else ():
+            plan = self.with_roles(kernel.clone(), max(warps, resources.PRODUCER_WARPS), only_loops)
+            if isinstance(plan, Plan):
                 return plan
-        raise OutOfResources(plan.shared_bytes, self.limit, "shared memory", kernel.span)
+            remarks = plan
+        kernel.remarks = remarks
+        stages = max(self.options.num_stages, 1)
+        while (
+            prefetched := self.with_prefetching(kernel.clone(), warps, stages)
+        ).shared_bytes > self.limit and stages > 1:
+            stages -= 1  # they are a hint
+        return prefetched
 
-    def lay_out(self, kernel: ir.Kernel, warps: int) -> Role:
-        layouts = assign_layouts(kernel, analyse_runs(kernel), self.target.lanes, warps)
-        return Role(kernel, warps, analyse_runs(kernel), layouts)
+    def with_prefetching(self, kernel: ir.Kernel, warps: int, stages: int) -> Plan:
+        prefetch_loops(Loads(kernel), self.target, warps * self.target.lanes, stages)
+        self.run("prefetched", kernel, simplify, remove_dead_code)
+        place_operands(kernel, self.target, warps)
+        self.run("scheduled", kernel, remove_dead_code, lambda kernel: place_waits(kernel.body))
+        return self.place(kernel, warps)
 
-    def finish(self, name: str, role: Role, repeats: bool) -> None:
-        run_pass(lambda kernel: insert_barriers(kernel, role.layouts, role.scratch, repeats), role.kernel)
-        if self.stages is not None:
-            self.stages[name] = ir.to_text(role.kernel, lambda value: str(role.layouts.get(value, "")))
-
-    def without_roles(self, kernel: ir.Kernel, warps: int, stages: int, room: int) -> Plan:
-        target, threads = self.target, warps * self.target.lanes
-        if any(isinstance(op, ir.Dot) for op in kernel.walk()):
-            prefetch_loops(Loads(kernel), target, threads, stages)
-            self.run("prefetched", kernel, simplify, remove_dead_code)
-            place_operands(kernel, target, warps)
-            self.run("scheduled", kernel, remove_dead_code, lambda kernel: place_waits(kernel.body))
-        role = self.lay_out(kernel, warps)
-        role.scratch = plan_scratch(kernel, role.layouts, threads, room)
-        shared_bytes = allocate(kernel, role.scratch, 0)
-        self.finish("placed", role, repeats=False)
-        return Plan(role, shared_bytes, self.resident)
-
-    def with_roles(self, kernel: ir.Kernel, warps: int, original: ir.Kernel) -> Plan | None:
-        target, threads, loads = self.target, warps * self.target.lanes, Loads(kernel)
-        transfers = roles.plan_transfers(loads)
+    def with_roles(self, kernel: ir.Kernel, warps: int, only_loops: bool) -> Plan | list[ir.Remark]:
+        """A plan with a producer, or the remarks that say why there is none. `only_loops` needs less memory."""
+        target, loads, remarks = self.target, Loads(kernel), list(kernel.remarks)
+        transfers = roles.plan_transfers(loads, only_loops)
         if not transfers:
-            original.remarks = kernel.remarks
-            return None
+            return kernel.remarks
         order, channels = choose_order(loads), list(dict.fromkeys(transfer.channel for transfer in transfers))
         fetcher = roles.make_producer(kernel, transfers)
         self.run("producer", fetcher, simplify, hoist_invariants, remove_dead_code)
         roles.make_consumer(loads, transfers)
         place_operands(kernel, target, warps)
-        self.run("consumer", kernel, remove_dead_code, lambda kernel: roles.bracket_slots(kernel.body))
-        spare = resources.share_registers(target, warps, 1, 24).consumer_registers - resources.OVERHEAD_REGISTERS
-        rotate_loops(kernel, threads, spare)
+        remove_dead_code(kernel)
+        start_together(kernel.body)
+        roles.bracket_slots(kernel.body)
+        rotate_loops(kernel, warps * target.lanes, resources.registers_for_tiles(target, warps))
         self.run("scheduled", kernel, lambda kernel: place_waits(kernel.body))
 
         producer, consumer = self.lay_out(fetcher, resources.PRODUCER_WARPS), self.lay_out(kernel, warps)
-        staging, useful_slots = store_by_engine(kernel, consumer.runs, consumer.layouts, warps)
+        staging, pieces = store_by_engine(kernel, consumer.runs, consumer.layouts, warps)
         remove_dead_code(kernel)
-        end = 0
+        end = rings.place_barriers(channels)
         for role in (consumer, producer):
-            role.scratch = plan_scratch(role.kernel, role.layouts, role.warps * target.lanes, 16 << 10)
+            role.scratch = plan_scratch(role.kernel, role.layouts, role.warps * target.lanes, EXCHANGE_ROOMS[1])
             end = allocate(role.kernel, role.scratch, end)
-        end = align(end, TILE_ALIGNMENT)
 
-        needed, stages = resources.peak_registers(kernel, consumer.layouts), max(self.options.num_stages, 2)
-        fetching = 24 if producer.is_scalar and needed > 200 else 40 if producer.is_scalar else 64
-        for blocks in (3, 2, 1):
-            residency = resources.share_registers(target, warps, blocks, fetching)
-            room = (self.limit + resources.RESERVED_SHARED) // blocks - resources.RESERVED_SHARED - BARRIER_BYTES - end
-            if resources.size_rings(channels, staging, useful_slots, stages, room):
-                deep_enough = all(channel.depth >= stages for channel in channels if channel.in_loop)
-                if blocks == 1 or (deep_enough and needed <= residency.consumer_registers):
-                    break
-        else:
-            original.remark(None, "schedule", "no producer: its rings would not fit in shared memory", declined=True)
-            return None
-        end = place_in_turn([*channels, staging], end)
-        for channel in channels:
-            channel.barriers, end = end, end + 16 * channel.depth
+        ring_set = rings.Rings(channels, staging, pieces, self.options.num_stages, end)
+        options = resources.residencies(
+            kernel, consumer.layouts, target, warps, producer.is_scalar, self.options.most_resident
+        )
+        residency = next((each for each in options if ring_set.fit(self.limit, each.blocks)), None)
+        if residency is None:
+            return [
+                *remarks,
+                ir.Remark(kernel.span, "schedule", "no producer: its rings or registers would not fit", True),
+            ]
+        end, spare_bytes = ring_set.place(self.limit)
         for name, role in (("placed producer", producer), ("placed", consumer)):
             self.finish(name, role, repeats=order is Order.PERSISTENT)
-        rings = ", ".join(f"{channel.depth} x {channel.slot_bytes} bytes" for channel in channels)
-        kernel.remark(None, "schedule", f"a producer feeds {warps} warps through rings of {rings}")
+        kernel.remark(None, "schedule", f"a producer feeds {warps} warps through rings of {ring_set}")
         kernel.remark(None, "schedule", f"{order.value}; up to {residency.blocks} on a multiprocessor")
-        return Plan(consumer, end, residency.blocks, producer, channels, order, residency)
+        return Plan(consumer, end, residency.blocks, producer, channels, order, residency, spare_bytes)
+
+    def lay_out(self, kernel: ir.Kernel, warps: int) -> Role:
+        layouts = assign_layouts(kernel, analyse_runs(kernel), self.target.lanes, warps)
+        return Role(kernel, warps, analyse_runs(kernel), layouts)
+
+    def place(self, kernel: ir.Kernel, warps: int) -> Plan:
+        """Finishes a kernel that has one role."""
+        role = self.lay_out(kernel, warps)
+        for room in EXCHANGE_ROOMS:
+            role.scratch = plan_scratch(kernel, role.layouts, warps * self.target.lanes, room)
+            if (shared_bytes := allocate(kernel, role.scratch, 0)) <= self.limit:
+                break
+        self.finish("placed", role, repeats=False)
+        return Plan(role, shared_bytes)
+
+    def finish(self, name: str, role: Role, repeats: bool) -> None:
+        run_pass(lambda kernel: insert_barriers(kernel, role.layouts, role.scratch, repeats), role.kernel)
+        if self.stages is not None:
+            self.stages[name] = ir.to_text(role.kernel, lambda value: str(role.layouts.get(value, "")))

@@ -9,16 +9,16 @@ from tilewright import ir
 from tilewright.analysis.runs import padded
 from tilewright.gpu.assign import Layouts
 from tilewright.gpu.dots import NARROWEST_SPLIT, choose_atom
-from tilewright.gpu.ops import Buffer, Channel, Mma
+from tilewright.gpu.ops import Mma
 from tilewright.gpu.target import GpuTarget
 
 PRODUCER_WARPS = 4  # registers are traded between whole groups of four warps
+MOST_CONSUMER_WARPS = 16
+LEAN_PRODUCER, COPYING_PRODUCER = 24, 56  # registers: for one that only drives the copy engine, and for any other
 OVERHEAD_REGISTERS = 28  # for addresses and counters, beside the tiles
 MOST_ACCUMULATORS = 160  # registers per thread
 MOST_ELEMENTS = 64  # of one tile in one thread, in a kernel without dots
 LARGEST_HELD_TILE = 16384  # elements: half of a multiprocessor's registers go to two such tiles
-DEEPEST_RING = 8
-RESERVED_SHARED = 1024  # bytes that the system takes for each resident block
 
 
 def largest_tile(kernel: ir.Kernel) -> int:
@@ -45,7 +45,7 @@ def warps_for_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
             m, n = map(padded, dot.acc.shape)
             splits = 1 if chained and accumulators * 2 <= MOST_ACCUMULATORS * m * 4 else max(n // NARROWEST_SPLIT, 1)
             useful = max(useful, m // atom.m * splits) if atom else useful
-        warps = max(min(warps, useful, 16), 4)
+        warps = max(min(warps, useful, MOST_CONSUMER_WARPS), 4)
     return warps
 
 
@@ -67,10 +67,8 @@ def peak_registers(kernel: ir.Kernel, layouts: Layouts) -> int:
             live.difference_update(op.results)
             needed = set(op.operands)
             for inner in op.blocks:
-                outside = {x for each in inner.walk() for x in each.operands} - {
-                    r for each in inner.walk() for r in each.results
-                }
-                outside -= {arg for each in ir.Block(ops=[op]).walk() for b in each.blocks for arg in b.args}
+                local = {value for each in (op, *inner.walk()) for block in each.blocks for value in block.defined()}
+                outside = set(inner.uses()) - local
                 needed |= outside
                 peak = max(peak, visit(inner, live | (outside if isinstance(op, ir.For | ir.While) else set())))
             total += sum(map(cost, needed - live))
@@ -79,6 +77,16 @@ def peak_registers(kernel: ir.Kernel, layouts: Layouts) -> int:
         return peak
 
     return visit(kernel.body, set()) + OVERHEAD_REGISTERS
+
+
+def widest_instruction(kernel: ir.Kernel, layouts: Layouts) -> int:
+    """The assembler wants every instruction to fit the registers that a thread starts with, before any are traded."""
+    columns = [
+        1 << (layouts[op].register_mask & layouts[op].axes.masks[1]).bit_count()
+        for op in kernel.walk()
+        if isinstance(op, Mma) and op.is_async
+    ]
+    return min(2 * max(columns, default=0), 128) + 32
 
 
 class Residency(NamedTuple):
@@ -103,33 +111,15 @@ def share_registers(target: GpuTarget, warps: int, blocks: int, producer: int) -
     return Residency(blocks, entry, min(entry * (groups + 1) - consumer * groups, entry), consumer)
 
 
-def size_rings(channels: list[Channel], staging: Buffer, useful_slots: int, stages: int, room: int) -> bool:
-    """Gives the rings the stages that were asked for and spends the rest of `room`. False if too few would fit."""
-    rings = [channel for channel in channels if channel.in_loop]
-    others = [channel for channel in channels if not channel.in_loop]
-    for buffer in (*others, staging):
-        buffer.depth = 1
-    for ring in rings:
-        ring.depth = 2
+def registers_for_tiles(target: GpuTarget, warps: int) -> int:
+    return share_registers(target, warps, 1, LEAN_PRODUCER).consumer_registers - OVERHEAD_REGISTERS
 
-    def fits() -> bool:
-        return sum(buffer.size for buffer in (*channels, staging)) <= room
 
-    def grow(buffers: list[Channel] | list[Buffer], limit: int) -> None:
-        while buffers and buffers[0].depth < limit:
-            for buffer in buffers:
-                buffer.depth += 1
-            if not fits():
-                for buffer in buffers:
-                    buffer.depth -= 1
-                return
-
-    if not fits():
-        return False
-    grow(rings, min(stages, 3) if len(rings) == 1 else 2)
-    grow([staging], min(useful_slots, 2))
-    grow(rings, stages)
-    grow([staging], useful_slots)
-    grow(others, 2)
-    grow(rings, DEEPEST_RING)
-    return True
+def residencies(
+    kernel: ir.Kernel, layouts: Layouts, target: GpuTarget, warps: int, scalar_producer: bool, most_blocks: int
+) -> list[Residency]:
+    """The ways of sharing a multiprocessor that leave the consumers enough registers, with the most blocks first."""
+    needed, widest = peak_registers(kernel, layouts), widest_instruction(kernel, layouts)
+    producer = LEAN_PRODUCER if scalar_producer else COPYING_PRODUCER
+    shares = [share_registers(target, warps, blocks, producer) for blocks in range(most_blocks, 0, -1)]
+    return [s for s in shares if widest <= s.entry_registers and (s.blocks == 1 or needed <= s.consumer_registers)]

@@ -26,17 +26,21 @@ class Scratch(NamedTuple):
 
 def plan_scratch(kernel: ir.Kernel, layouts: Layouts, threads: int, room: int) -> dict[ir.Op, Scratch]:
     """A conversion of more than `room` bytes is done in rounds."""
-    used = {
-        value for op in kernel.walk() for value in (*op.operands, *(y for block in op.blocks for y in block.yields))
-    }
-    found = {}
+    used = set(kernel.body.uses())
+    found: dict[ir.Op, Scratch] = {}
     for op in kernel.walk():
-        if isinstance(op, Convert):
+        if isinstance(op, Convert) and not is_one_shuffle(layouts[op.x], layouts[op.result]):
             exchange = plan_exchange(layouts[op.x], layouts[op.result], op.x.element.size, room)
             found[op] = Scratch(Buffer(exchange.shared.size, alignment=BANK_ROW), not exchange.within_warps, exchange)
         elif size := _bytes_needed(op, layouts, threads, used):
             found[op] = Scratch(Buffer(size, alignment=BANK_ROW if size > BANK_ROW else WIDEST))
     return found
+
+
+def is_one_shuffle(source: Layout, target: Layout) -> bool:
+    """Do pairs of lanes only need to pool what they hold?"""
+    changed = [kept for had, kept in zip(source.lanes, target.lanes, strict=True) if had != kept]
+    return source.warps == target.warps and changed == [0]
 
 
 def side_by_side(count: int, elements: Sequence[ir.Element]) -> list[int]:
@@ -50,7 +54,9 @@ def side_by_side(count: int, elements: Sequence[ir.Element]) -> list[int]:
 def combined_elements(op: ir.Combining) -> list[ir.Element]:
     """What is combined: the inputs, and a flag for "this is a real element" where padding cannot be made neutral."""
     extent = op.inputs[0].shape[op.axis]
-    harmless = neutral_element(op.simple_fn, op.inputs[0].element) is not None or (isinstance(op, ir.Scan) and not op.reverse)
+    harmless = neutral_element(op.simple_fn, op.inputs[0].element) is not None or (
+        isinstance(op, ir.Scan) and not op.reverse
+    )
     return [x.element for x in op.inputs] + ([] if extent == padded(extent) or harmless else [ir.i1])
 
 
@@ -61,11 +67,13 @@ def neutral_element(fn: str | None, element: ir.Element) -> float | None:
     floats = {"add": -0.0, "mul": 1.0, "min": math.nan, "max": math.nan, "min_nan": math.inf, "max_nan": -math.inf}
     if element.is_float:
         return floats.get(fn or "")
-    return {"add": 0, "mul": 1, "and": -1, "or": 0, "xor": 0, "min": element.highest, "max": element.lowest}.get(fn or "")
+    return {"add": 0, "mul": 1, "and": -1, "or": 0, "xor": 0, "min": element.highest, "max": element.lowest}.get(
+        fn or ""
+    )
 
 
 def partial_layouts(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
-    """For a reduction across warps: the layouts of a [results, parts] tile as the warps write it, and as they read it."""
+    """For a reduction across warps: the layouts in which they write a [results, parts] tile, and read it."""
     along = layout.axes.masks[axis]
     parts = [basis for basis in layout.warps if basis & along]
     if not parts:

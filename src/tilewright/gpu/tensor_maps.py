@@ -1,37 +1,44 @@
 """Moves any box with the copy engine (NVIDIA's TMA), through a tensor map that knows only the box's row stride.
 
-A tensor map describes a whole array, and the engine masks what falls outside it. A kernel has no array: it has a pointer
+A tensor map describes a whole array, and the engine masks what falls outside it. A kernel has only a pointer,
 and bounds that differ by program and by trip. So we describe all of memory, with four axes:
 
     columns    stride 1 element     extent C
     rows       stride of the box    extent R
     low        stride 16 bytes      together these two reach any address,
-    high       stride 4 GiB         so the pointer becomes a coordinate
+    high       stride 16 GiB        wrapping around at 2**64, so the pointer becomes a coordinate
 
 To leave only the first r rows live, start the box at row R - r: the rest fall off the edge. `low` and `high` are chosen
 to put the box's first element back where it belongs. R is usually the tile's own extent. If an axis has a lower bound
 too, or columns end at less than a multiple of 16 bytes, the map needs the real extent (a *window*), which the launcher
 must then be able to work out from the arguments.
+
+The map starts at one of the kernel's arguments, and not at zero, because the engine reads the map's first bytes when a
+load lies wholly outside it (seen on Hopper).
 """
 
 from __future__ import annotations
 
+import itertools
+import math
+
 from tilewright import ir
 from tilewright.analysis import polynomial
+from tilewright.analysis.effects import origins
 from tilewright.analysis.polynomial import Polynomial, Polynomials
 from tilewright.analysis.ranges import constant
 from tilewright.analysis.runs import Runs, padded, power_dividing
 from tilewright.gpu.ops import EnginePlan
 from tilewright.ir import Builder, Value
 from tilewright.passes.boxes.accesses import unclamped
+from tilewright.passes.dead_code import live_ops
 from tilewright.targets.binary import HostNumber, TensorMap
 
 # From the CUDA driver API's cuTensorMapEncodeTiled
 ALIGNMENT = 16
 MAX_BOX_EXTENT = 256
 
-MAP_ORIGIN = 1 << 12  # the map's own address: any that is aligned and below all real memory
-LOW_BITS = 32
+LOW_BITS = 34
 
 
 def _number(value: int) -> HostNumber:
@@ -42,6 +49,7 @@ class EnginePlanner:
     def __init__(self, kernel: ir.Kernel, runs: Runs) -> None:
         self.runs, self.polynomials = runs, Polynomials()
         self.positions = {param: at for at, param in enumerate(kernel.params)}
+        self.kernel, self.origins = kernel, origins(kernel)
 
     def plan(self, box: ir.BoxAccess, width: int, most_rows: int = MAX_BOX_EXTENT) -> EnginePlan | str:
         """A plan that moves pieces of `width` bytes (0: no swizzle) by up to `most_rows` rows, or why there is none."""
@@ -60,17 +68,30 @@ class EnginePlanner:
         extents = [self._extent(box, inner, ALIGNMENT // unit), self._extent(box, row_axis, 1)]
         if extents[0] is None or extents[1] is None:
             return "a bound is neither a multiple of 16 bytes nor a limit that follows from the kernel's arguments"
+        origin = self._origin(box)
+        if origin is None:
+            return "it is not plain which aligned argument the address comes from"
         columns = width // unit if width else min(padded(box.shape[inner]), MAX_BOX_EXTENT)
-        rows = 1 if row_axis is None else min(padded(box.shape[row_axis]), most_rows)
+        rows = 1 if row_axis is None else min(box.shape[row_axis], most_rows)
         tensor_map = TensorMap(
             unit,
-            _number(MAP_ORIGIN),
-            (extents[0][0], extents[1][0], _number(1 << LOW_BITS - 4), _number(1 << 57 - LOW_BITS)),
+            HostNumber(((1, (origin,)),)),
+            (extents[0][0], extents[1][0], _number(1 << LOW_BITS - 4), _number(1 << 64 - LOW_BITS)),
             (stride, _number(ALIGNMENT), _number(1 << LOW_BITS)),
             (columns, rows, 1, 1),
             width if width > ALIGNMENT else 0,
         )
         return EnginePlan(tensor_map, (inner, row_axis), (extents[0][1], extents[1][1]))
+
+    def _origin(self, box: ir.BoxAccess) -> int | None:
+        """An argument that is real memory whenever the box has a live element: its own, or a table it came from."""
+        found = self.origins.get(box.pointer)
+        if found is None:
+            tables = [op for op in live_ops(self.kernel.body, [box.pointer]) if isinstance(op, ir.Load) and not op.mask]
+            direct = [self.origins.get(op.pointer) for op in tables if op.result.dtype.bits == 64]
+            found = direct[0] if len(direct) == 1 else None
+        aligned = [at for at in found or () if self.kernel.facts[at].divisor >= ALIGNMENT]
+        return aligned[0] if found and len(found) == len(aligned) == 1 else None
 
     def _on_host(self, terms: Polynomial, scale: int = 1) -> HostNumber | None:
         if not all(factor in self.positions for factors in terms for factor in factors):
@@ -104,7 +125,8 @@ class EnginePlanner:
             start = polynomial.add(size, end, -1)
             if any(c < 0 or any(self.runs.ranges.of(f)[0] < 0 for f in fs) for fs, c in start.items()):
                 return None
-        for factors, coefficient in start.items():
+        whole_pieces = size if isinstance(box, ir.BoxStore) else {}  # a store cannot stop inside one, as a load can
+        for factors, coefficient in [*start.items(), *whole_pieces.items()]:
             for factor in factors:
                 coefficient *= self.runs.divisor(factor)
             if coefficient % granule:
@@ -114,7 +136,7 @@ class EnginePlanner:
         ):
             return None
         on_host = self._on_host(size)
-        return on_host and (on_host, True)
+        return (on_host, True) if on_host else None
 
 
 def engine_bounds(build: Builder, box: ir.BoxAccess, plan: EnginePlan, params: list[Value]) -> tuple[Value | None, ...]:
@@ -149,3 +171,15 @@ def _evaluate(build: Builder, number: HostNumber, params: list[Value]) -> Value:
             term = build.binary("mul", term, build.cast(params[position], ir.i64))
         total = build.binary("add", total, term)
     return total
+
+
+def boxes_of(shape: ir.Shape, plan: EnginePlan) -> list[tuple[int, int]]:
+    """The first column and row of each of the map's boxes that make up a tile."""
+    (inner, outer), (columns, rows, *_) = plan.axes, plan.map.box
+    return list(
+        itertools.product(range(0, shape[inner], columns), range(0, 1 if outer is None else shape[outer], rows))
+    )
+
+
+def bytes_moved(shape: ir.Shape, plan: EnginePlan) -> int:
+    return len(boxes_of(shape, plan)) * math.prod(plan.map.box) * plan.map.element_bytes

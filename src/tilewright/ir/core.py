@@ -72,6 +72,19 @@ class Block:
             for block in op.blocks:
                 yield from block.walk()
 
+    def defined(self) -> list[Value]:
+        """The arguments, and the results of the ops that are directly in here."""
+        return [*self.args, *(result for op in self.ops for result in op.results)]
+
+    def uses(self) -> list[Value]:
+        """Each operand and each yielded value, at any depth, as often as it is used."""
+        found = list(self.yields)
+        for op in self.walk():
+            found += op.operands
+            for block in op.blocks:
+                found += block.yields
+        return found
+
     def clone(self, mapping: dict[Value, Value]) -> Block:
         """A deep copy that reads outside values through `mapping`, and adds its own values to it."""
         args = [Value(arg.type, None, arg.name) for arg in self.args]
@@ -219,6 +232,9 @@ class Kernel:
 
     def walk(self) -> Iterator[Op]:
         return self.body.walk()
+
+    def blocks(self) -> list[Block]:
+        return [self.body, *(block for op in self.walk() for block in op.blocks)]
 
     def clone(self) -> Kernel:
         return Kernel(self.name, self.body.clone({}), list(self.facts), self.span, list(self.remarks))

@@ -58,28 +58,25 @@ def run_programs(t: Threads, plan: Plan, grid: list[Reg] | None = None) -> None:
         t.run(body)
         return
 
-    # The position is kept as three digits, so that it cannot overflow however large the grid.
-    width, height, depth = t.program_counts
-    step = _digits(t, gpu.block_count(0))
-
     def one_program(ids: list[Reg]) -> tuple[Reg, list[Reg]]:
         t.program_ids = ids
         t.run(body)
-        x = ids[0] + step[0]
-        wraps = out.icmp("uge", x, width)
-        x, y = out.select(wraps, x - width, x), ids[1] + step[1] + out.resize(wraps, 32)
-        wraps = out.icmp("uge", y, height)
-        y, z = out.select(wraps, y - height, y), ids[2] + step[2] + out.resize(wraps, 32)
-        return out.icmp("ult", z, depth), [x, y, z]
+        following = _carried(t, [ids[0] + gpu.block_count(0), *ids[1:]])
+        return out.icmp("ult", following[2], t.program_counts[2]), following
 
-    out.repeat(t.true, _digits(t, t.program_ids[0]), one_program, NO_UNROLLING)
+    out.repeat(t.true, _carried(t, [t.program_ids[0], out.i32(0), out.i32(0)]), one_program, NO_UNROLLING)
 
 
-def _digits(t: Threads, number: Reg) -> list[Reg]:
-    width, height, _ = t.program_counts
-    rows = t.out.arith("udiv", number, width)
-    layers = t.out.arith("udiv", rows, height)
-    return [number - rows * width, rows - layers * height, layers]
+def _carried(t: Threads, ids: list[Reg]) -> list[Reg]:
+    """Carries an x that has left the grid into y and z. Three digits cannot overflow, however large the grid."""
+    out, (width, height, _) = t.out, t.program_counts
+
+    def carry() -> list[Reg]:
+        rows = out.arith("udiv", ids[0], width)
+        layers = out.arith("udiv", ids[1] + rows, height)
+        return [ids[0] - rows * width, ids[1] + rows - layers * height, ids[2] + layers]
+
+    return out.branch(out.icmp("ult", ids[0], width), lambda: ids, carry)
 
 
 def _longest_first(t: Threads) -> list[Reg]:

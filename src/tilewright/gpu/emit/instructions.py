@@ -21,7 +21,9 @@ class GpuArithmetic(Arithmetic):
     pairs = False  # is arithmetic on 16-bit floats faster two at a time?
 
     def divide(self, fn: str, dtype: ir.DType, a: Reg, b: Reg) -> Reg:
-        """A GPU does not trap, so only a constant zero needs to be kept from LLVM."""
+        """A GPU does not trap. But LLVM folds a constant zero to poison, and lets a byte's quotient spill over."""
+        if dtype.bits == 8:
+            return super().divide(fn, dtype, a, b)
         return a if b.number == 0 else self.out.arith(("s" if dtype.is_signed else "u") + fn, a, b)
 
     def remainder(self, dtype: ir.DType, a: Reg, b: Reg) -> Reg:
@@ -107,7 +109,7 @@ class Instructions(abc.ABC):
     def load_global(
         self, op: ir.Load | ir.BoxLoad, address: Reg, offset: int, live: Reg, fill: Sequence[Reg], constant: bool
     ) -> list[Reg]:
-        """Words of the types of `fill`, or those themselves if not `live`. `constant`: the kernel never writes there."""
+        """Words of the types of `fill`, or `fill` itself if not `live`. `constant`: the kernel never writes there."""
         pointer, types = self.global_pointer(address, offset), [word.type for word in fill]
         fill = [Reg(self.out, word.type, word.ref) for word in fill]
         return self.out.branch(live, lambda: self._load(pointer, types, op.volatile), lambda: fill)
@@ -116,6 +118,9 @@ class Instructions(abc.ABC):
         self, op: ir.Store | ir.BoxStore, address: Reg, offset: int, live: Reg, words: Sequence[Reg]
     ) -> None:
         self._store(self.global_pointer(address, offset), words, live)
+
+    def prefetch(self, address: Reg) -> None:  # noqa: B027
+        """Brings a line of global memory into the cache, if the target can."""
 
     def load_shared(self, address: Reg, offset: int, types: Sequence[str]) -> list[Reg]:
         return self._load(self.shared_pointer(address, offset), types)
@@ -155,11 +160,13 @@ class Instructions(abc.ABC):
     def store_matrices(self, address: Reg, offset: int, words: Sequence[Reg], transposed: bool) -> None:
         raise NotImplementedError("store_matrices")
 
-    def copy_async(
-        self, target: tuple[Reg, int], source: tuple[Reg, int], size: int, read: Reg | None, live: Reg
-    ) -> None:
-        """Starts to copy `read` bytes (None: all) to shared memory, and to fill the rest of `size` with zeros."""
+    def copy_async(self, target: tuple[Reg, int], source: tuple[Reg, int], size: int, read: Reg, live: Reg) -> None:
+        """Starts to fill `size` bytes of shared memory: `read` are copied (an i1: all or none), the rest zeroed."""
         raise NotImplementedError("copy_async")
+
+    def vote(self, condition: Reg) -> Reg:
+        """An i32 with a bit for each lane. Only copies ask for it."""
+        raise NotImplementedError("vote")
 
     # ---- The outside world
 

@@ -10,8 +10,8 @@ from tilewright.gpu.emit.shared import Place, addresses, in_order, read_shared, 
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, to_words
 from tilewright.gpu.layout import Layout, projection
-from tilewright.gpu.ops import CopyIn
-from tilewright.gpu.shared_layout import WIDEST
+from tilewright.gpu.ops import CopyIn, Touch
+from tilewright.gpu.shared_layout import BANK_ROW, WIDEST
 from tilewright.llvm.emitter import Reg
 
 
@@ -23,6 +23,7 @@ class _Box:
         self.axes, self.axis = self.layout.axes, t.runs.contiguous_axis(op) or 0
         self.to_pointer = projection(op.shape, op.pointer.shape)
         self.to_mask = projection(op.shape, op.mask.shape if op.mask else ())
+        self.mask = _voted(t, op.mask, self.layout.projected(op.mask.shape)) if op.mask else {}
         self.strides = {axis: t.scalar(stride) * self.unit for axis, stride in enumerate(op.strides) if stride}
         self.own = t.out.const("i64", 0)
         for axis, stride in self.strides.items():
@@ -52,9 +53,9 @@ class _Box:
         return self.t.scalar(bound) - self.t.coordinate(self.layout, axis)
 
     def live(self, register: int, run: int = 1, skip_end: bool = False) -> Reg:
-        """Are all `run` elements from this register on live? With `skip_end`, whatever the contiguous axis's end says."""
+        """Are all `run` elements from this register on live? `skip_end` ignores the end of the contiguous axis."""
         t, op = self.t, self.op
-        live = t.tiles[op.mask][self.to_mask(register)] if op.mask else t.true
+        live = self.mask[self.to_mask(register)] if op.mask else t.true
         for axis, (lower, upper) in enumerate(zip(op.lower, op.upper, strict=True)):
             at = self.axes.coordinate(register, axis)
             if lower:
@@ -66,11 +67,27 @@ class _Box:
         return live
 
     def is_ragged(self, run: int) -> Reg:
-        """Does a bound fall inside a run? That run is then done element by element."""
-        odd = self.t.out.i32(0)
-        for bound in (self.op.lower[self.axis], self.op.upper[self.axis]):
-            odd = odd | self.t.scalar(bound) & run - 1 if bound else odd
-        return self.t.out.icmp("ne", odd, 0)
+        """Might a bound fall inside one of this thread's runs? That run is then done element by element."""
+        t, ragged = self.t, ~self.t.true
+        others = self.axes.coordinate(sum(self.layout.threads), self.axis)
+        for bound in filter(None, (self.op.lower[self.axis], self.op.upper[self.axis])):
+            is_own = t.out.icmp("eq", t.scalar(bound) & others, t.coordinate(self.layout, self.axis))
+            ragged |= is_own & t.out.icmp("ne", t.scalar(bound) & run - 1, 0)
+        return ragged
+
+
+def _voted(t: Threads, mask: ir.Value, wanted: Layout) -> Tile:
+    """A mask in the layout that an access needs. If other lanes have worked out some of it, they vote."""
+    held = t.layout(mask)
+    if held == wanted:
+        return t.tiles[mask]
+    moved = {basis: 1 << at for at, basis in enumerate(held.lanes) if basis != wanted.lanes[at]}
+    own = t.thread & sum(1 << at for at, basis in enumerate(wanted.lanes) if basis)
+    votes = {register: t.gpu.vote(reg) >> own for register, reg in t.tiles[mask].items()}
+    lanes = {register: sum(lane for bit, lane in moved.items() if register & bit) for register in wanted.registers}
+    return {
+        register: t.out.icmp("ne", votes[register & ~sum(moved)] & 1 << lane, 0) for register, lane in lanes.items()
+    }
 
 
 def _is_constant(t: Threads, op: ir.Op) -> bool:
@@ -150,12 +167,27 @@ def copy_by_threads(t: Threads, op: CopyIn) -> None:
     ragged = upper is not None and t.runs.divisor(upper) < run
     place = Place(t.address(op.view.buffer, op.slot) + op.view.offset, op.view.layout)
     for head, target in zip(heads, addresses(t, place, box.layout.threads, heads), strict=True):
-        read, live = out.i32(size), box.live(head, skip_end=ragged)
+        read = box.live(head, skip_end=ragged)
         if upper and ragged:
             left = (box.room(upper, box.axis) - box.axes.coordinate(head, box.axis)) * box.unit
-            read = out.intrinsic("i32", "smin", out.intrinsic("i32", "smax", left, out.i32(0)), read)
-        read = out.select(live, read, 0)
-        t.gpu.copy_async(target, box.address(head), size, None if read.number == size else read, t.owns(box.layout))
+            left = out.intrinsic("i32", "smin", out.intrinsic("i32", "smax", left, out.i32(0)), out.i32(size))
+            read = out.select(read, left, 0)
+        t.gpu.copy_async(
+            target,
+            box.address(head),
+            size,
+            read,
+            t.owns(box.layout) & (t.scalar(op.condition) if op.condition else t.true),
+        )
+
+
+@lowers(Touch)
+def _touch(t: Threads, op: Touch) -> None:
+    def one_line(offset: Reg, _: list[Reg]) -> list[Reg]:
+        t.gpu.prefetch(t.scalar(op.pointer) + t.out.resize(offset, 64))
+        return []
+
+    t.out.count(t.thread * BANK_ROW, t.scalar(op.count) * op.pointer.pointee.size, t.count * BANK_ROW, [], one_line)
 
 
 @lowers(ir.Load)

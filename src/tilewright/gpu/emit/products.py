@@ -47,7 +47,14 @@ def _by_atoms(t: Threads, op: Mma, atom: MmaAtom) -> Tile:
         else:
             assert op.a is not None
             a = t.tiles[op.a]
-        b = read_shared(t, place_of(t, op.b_view, op.b_slot), b_layout, b_type, _at_depth(b_layout, -2, k, atom.k))
+        b = read_shared(
+            t,
+            place_of(t, op.b_view, op.b_slot),
+            b_layout,
+            b_type,
+            _at_depth(b_layout, -2, k, atom.k),
+            [b_layout.axes.index(*step) for step in atom.b.elements],
+        )
         for head in layout.registers:
             if head & max(in_acc):
                 continue

@@ -65,20 +65,32 @@ def addresses(t: Threads, place: Place, threads: Sequence[int], registers: Seque
 
 
 def _accesses(
-    t: Threads, place: Place, layout: Layout, registers: Sequence[int], matrices: bool
+    t: Threads, place: Place, layout: Layout, registers: Sequence[int], matrices: bool, first: Sequence[int] = ()
 ) -> Iterator[tuple[_Pattern, list[int], Reg, int]]:
     free = functools.reduce(operator.or_, [register ^ registers[0] for register in registers])
-    pattern = _pattern(layout, place.layout, bits_in(free), matrices)
+    first = first or (layout.lanes[0] >> 1, layout.lanes[-1] << 1, layout.lanes[1] << 1)  # as in a fragment of A
+    bits = bits_in(free)
+    pattern = _pattern(
+        layout, place.layout, list(dict.fromkeys([*(bit for bit in first if bit in bits), *bits])), matrices
+    )
     group = combinations(pattern.bits)
     heads = list(dict.fromkeys([register & ~group[-1] for register in registers]))
     for head, (address, offset) in zip(heads, addresses(t, place, pattern.threads, heads), strict=True):
         yield pattern, [head | member for member in group], address, offset
 
 
-def read_shared(t: Threads, place: Place, layout: Layout, type: str, registers: Sequence[int] | None = None) -> Tile:
+def read_shared(
+    t: Threads,
+    place: Place,
+    layout: Layout,
+    type: str,
+    registers: Sequence[int] | None = None,
+    first: Sequence[int] = (),
+) -> Tile:
+    """`first` are the register bits whose elements the user will want side by side."""
     tile: Tile = {}
     for pattern, group, address, offset in _accesses(
-        t, place, layout, registers or layout.registers, t.gpu.loads_matrices
+        t, place, layout, registers or layout.registers, t.gpu.loads_matrices, first
     ):
         if pattern.matrices:
             words = t.gpu.load_matrices(address, offset, pattern.matrices, pattern.transposed)
@@ -118,8 +130,24 @@ def _shared_store(t: Threads, op: SharedStore) -> None:
     t.gpu.publish_operand()
 
 
+def _pooled(t: Threads, tile: Tile, source: Layout, target: Layout) -> Tile:
+    """A conversion after which both lanes of each pair hold what either did."""
+    position = next(at for at, basis in enumerate(source.lanes) if basis != target.lanes[at])
+    out, elements, is_second = t.out, list(tile.values()), t.out.icmp("ne", t.thread & 1 << position, 0)
+    own = to_words(out, elements + elements[:1] * (-len(elements) % 4))
+    other = [t.gpu.shuffle(word, 1 << position) for word in own]
+    pooled: Tile = {}
+    for bit, sides in ((0, (other, own)), (source.lanes[position], (own, other))):
+        words = [out.select(is_second, a, b) for a, b in zip(*sides, strict=True)]
+        pooled.update(zip([r | bit for r in tile], from_words(out, words, elements[0].type), strict=False))
+    return {register: pooled[register] for register in target.registers}
+
+
 @lowers(Convert)
 def _convert(t: Threads, op: Convert) -> None:
+    if op not in t.scratch:
+        t.tiles[op.result] = _pooled(t, t.tiles[op.x], t.layout(op.x), t.layout(op.result))
+        return
     source, target, (buffer, _, exchange) = t.layout(op.x), t.layout(op.result), t.scratch[op]
     assert exchange is not None
     place, mask = Place(t.address(buffer), exchange.shared), sum(exchange.rounds)

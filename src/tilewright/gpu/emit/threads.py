@@ -42,8 +42,7 @@ class Threads:
         self.true = self.out.const("i1", 1)
         self.lowerings = LOWERINGS | gpu.lowerings
         self.scalar_layout = blocked((), gpu.target.lanes, role.warps)
-        ops = list(role.kernel.walk())
-        self.used = {value for op in ops for value in (*op.operands, *(y for block in op.blocks for y in block.yields))}
+        self.used = set(role.kernel.body.uses())
         self.aliasing = Aliasing(role.kernel)
         self.writes: list[ir.Op] | None = (
             None  # all that may write global memory, unless other programs' writes are awaited

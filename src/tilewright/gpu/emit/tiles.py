@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.gpu.emit.shared import in_order, write_shared
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import Part, from_words, join, parts, word_types
 from tilewright.gpu.indexing import to_source
 from tilewright.gpu.layout import Layout, axes_of
 from tilewright.gpu.shared_layout import WIDEST
-from tilewright.llvm.emitter import Reg
+from tilewright.llvm.emitter import Reg, lanes_of
+from tilewright.llvm.floats import narrow_code
 
 
 @lowers(ir.Const)
@@ -36,14 +42,18 @@ def _hint(t: Threads, op: ir.Hint) -> None:
 
 @lowers(ir.Unary, ir.Binary, ir.Fma, ir.Compare, ir.Select, ir.Cast, ir.Bitcast, ir.AddPtr)
 def _elementwise(t: Threads, op: ir.Elementwise) -> None:
-    operands, layout, apply = [t.tiles[x] for x in op.operands], t.layout(op.result), t.arithmetic.apply
+    operands, layout = [t.tiles[x] for x in op.operands], t.layout(op.result)
+    apply: Callable[[Any, Sequence[Reg]], Reg] = t.arithmetic.apply
     if isinstance(op, ir.Binary) and op.fn in ("div", "rem") and op.a.dtype.is_signed:
-        if min(t.runs.ranges.of(op.a)[0], t.runs.ranges.of(op.b)[0]) >= 0:  # unsigned division is much cheaper
-            unsigned = ir.integer_type(op.a.dtype.bits, signed=False)
-            t.tiles[op.result] = {
-                r: t.arithmetic.divide(op.fn, unsigned, operands[0][r], operands[1][r]) for r in layout.registers
-            }
-            return
+        is_unsigned = min(t.runs.ranges.of(op.a)[0], t.runs.ranges.of(op.b)[0]) >= 0
+        apply = functools.partial(_divide_unsigned, t) if is_unsigned else apply  # which is much cheaper
+    if isinstance(op, ir.Cast) and _is_small_integer(t, op):
+        added = 0
+        if isinstance(source := op.x.op, ir.Binary) and source.fn == "add" and op.x.dtype.bits >= 16:
+            added = int(constant(source.b) or 0)
+            added *= abs(added) < 1024  # it joins the constant that the conversion adds
+            operands = [t.tiles[source.a]] if added else operands
+        apply = functools.partial(_small_integer_to_float, t, added)
     result = t.tiles[op.result] = {}
     if partner := _pairing(t, op, layout, operands[0]):
         for register in layout.registers:
@@ -56,6 +66,32 @@ def _elementwise(t: Threads, op: ir.Elementwise) -> None:
             result[register] = apply(op, [tile[register] for tile in operands])
 
 
+def _divide_unsigned(t: Threads, op: ir.Binary, args: Sequence[Reg]) -> Reg:
+    return t.arithmetic.divide(op.fn, ir.integer_type(op.a.dtype.bits, signed=False), *args)
+
+
+def _is_small_integer(t: Threads, op: ir.Cast) -> bool:
+    if not op.x.dtype.is_int or op.to.bits != 16 or op.to not in t.arithmetic.native_floats or op.x.dtype.is_bool:
+        return False
+    low, high = t.runs.ranges.of(op.x)
+    return low >= -(1 << op.to.mantissa_bits) and high - min(low, 0) < 1 << op.to.mantissa_bits
+
+
+def _small_integer_to_float(t: Threads, added: int, op: ir.Cast, args: Sequence[Reg]) -> Reg:
+    """From 2**mantissa_bits on, a float's low bits count in ones. That is several times faster than converting."""
+    out, x, lowest = t.out, args[0], t.runs.ranges.of(op.x)[0]
+    start, lanes, low = 1 << op.to.mantissa_bits, lanes_of(x.type), min(lowest, 0)
+    bias = narrow_code(start, op.to) - low + added
+    # Never `add <2 x i16>`: ptxas 13.0 can lose the constant of the instruction that it becomes.
+    if lanes and lowest >= added:
+        shifted = out.bitcast(out.resize(x, 16), "i32") + bias * 0x10001
+    else:
+        halves = [out.resize(each, 16, op.x.dtype.is_signed) + bias for each in (parts(x) if lanes else [x])]
+        shifted = out.vector(halves) if lanes else halves[0]
+    biased = out.bitcast(shifted, t.arithmetic.type(op.to, lanes))
+    return out.arith("fsub", biased, t.arithmetic.constant(start - low, op.to, lanes))
+
+
 def _pairing(t: Threads, op: ir.Elementwise, layout: Layout, first: Tile) -> int:
     """The register bit along which `op` is better done two elements at a time, or zero."""
     if not t.arithmetic.pairs or not layout.register_mask:
@@ -65,6 +101,7 @@ def _pairing(t: Threads, op: ir.Elementwise, layout: Layout, first: Tile) -> int
         gains = (
             floats and op.rounding == "rtne" and (op.x.dtype.bits, op.to.bits) in ((32, 16), (32, 8), (8, 16), (8, 32))
         )
+        gains |= _is_small_integer(t, op)
     else:
         gains = isinstance(op, ir.Binary | ir.Fma) and op.result.element in (ir.f16, ir.bf16)
     if not gains:

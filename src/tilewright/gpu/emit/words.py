@@ -27,9 +27,9 @@ def parts(vector: Reg) -> list[Reg]:
 def join(out: Emitter, elements: Sequence[Reg]) -> Reg:
     """A vector of the elements."""
     first = elements[0]
-    if isinstance(first, Part) and lanes_of(first.whole.type) == len(elements):
-        if all(isinstance(x, Part) and x.whole is first.whole and x.at == at for at, x in enumerate(elements)):
-            return first.whole
+    whole = first.whole if isinstance(first, Part) and lanes_of(first.whole.type) == len(elements) else None
+    if whole and all(isinstance(x, Part) and x.whole is whole and x.at == at for at, x in enumerate(elements)):
+        return whole
     return out.vector(elements)
 
 

@@ -39,7 +39,7 @@ class Loads:
         self._survey(kernel.body, ())
         self.dots = [op for op in self.position if isinstance(op, ir.Dot)]
         self.dot_loops = {loop for dot in self.dots for loop in self.loops_around(dot)}
-        used = {value for op in self.position for value in (*op.operands, *(y for b in op.blocks for y in b.yields))}
+        used = set(kernel.body.uses())
         self.writes = [op for op in self.position if op.effects & Effect.WRITE]
         self.fences = [op for op in self.position if _is_fence(op, used)]
 
@@ -53,18 +53,22 @@ class Loads:
     def loops_around(self, op: ir.Op) -> list[ir.Op]:
         return [outer for outer in self.around[op] if isinstance(outer, ir.For | ir.While)]
 
-    def dot_inputs(self) -> set[ir.Op]:
-        """The loads from which the dots' operands are computed, element by element."""
-        pending = [operand for dot in self.dots for operand in (dot.a, dot.b)]
-        seen, found = set(pending), set()
+    @staticmethod
+    def inputs_of(values: list[Value]) -> set[ir.Op]:
+        """The loads and dots from which some tiles are computed, element by element."""
+        pending, seen, found = list(values), set(values), set()
         while pending:
             op = pending.pop().op
-            if isinstance(op, ir.BoxLoad):
+            if isinstance(op, ir.BoxLoad | ir.Dot):
                 found.add(op)
             elif isinstance(op, ir.Elementwise | ir.Permute | ir.Reshape | ir.Concat | ir.Slice | ir.Broadcast):
                 pending += [operand for operand in op.operands if operand not in seen]
                 seen.update(op.operands)
         return set(found)
+
+    def dot_inputs(self) -> set[ir.Op]:
+        inputs = self.inputs_of([operand for dot in self.dots for operand in (dot.a, dot.b)])
+        return {op for op in inputs if isinstance(op, ir.BoxLoad)}
 
     def obstacle(self, load: ir.Op, within: ir.Op | None = None) -> str | None:
         """Why `load` may not move up to the start of the kernel, or of the loop `within`."""
@@ -77,10 +81,11 @@ class Loads:
             if first <= self.position[op] <= last:
                 return f"it may not pass the {op.mnemonic}{_at(op)}"
         for op in self.writes:
-            unknown = self.aliasing.origin(op) is None or self.aliasing.origin(load) is None
-            if first <= self.position[op] <= last and self.aliasing.may_alias(op, load):
-                if not unknown or _roots(op) & _roots(load):  # as in Triton, different unknown pointers do not overlap
-                    return f"it may read what the {op.mnemonic.removeprefix('box_')}{_at(op)} writes"
+            # As in Triton, pointers of unknown origin are taken not to overlap, unless they are plainly the same.
+            known = self.aliasing.origin(op) is not None and self.aliasing.origin(load) is not None
+            overlap = self.aliasing.may_alias(op, load) if known else _root(op) is _root(load)
+            if overlap and first <= self.position[op] <= last:
+                return f"it may read what the {op.mnemonic.removeprefix('box_')}{_at(op)} writes"
         return None
 
     def address_obstacle(self, load: ir.BoxLoad, within: ir.For | None = None) -> str | None:
@@ -135,9 +140,9 @@ def _at(op: ir.Op) -> str:
     return f" on line {op.span.line}" if op.span else ""
 
 
-def _roots(op: ir.Op) -> set[Value | None]:
+def _root(op: ir.Op) -> Value | None:
     """Where the pointer of an access comes from, as far as that is plain to see."""
     pointer = op.pointer if isinstance(op, ir.Access) else None
     while pointer and isinstance(pointer.op, ir.AddPtr | ir.Hint | ir.Broadcast | ir.Reshape | ir.Bitcast | ir.Permute):
         pointer = pointer.op.operands[0]
-    return {pointer}
+    return pointer

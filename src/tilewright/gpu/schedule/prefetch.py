@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright import ir
 from tilewright.analysis.ranges import constant
-from tilewright.gpu.ops import AwaitCopies, Buffer, CommitCopies, SharedLoad, View
+from tilewright.gpu.ops import AwaitCopies, Buffer, CommitCopies, CopyIn, SharedLoad, View
 from tilewright.gpu.schedule.loads import Loads, Staged, start_copy
 from tilewright.gpu.target import GpuTarget
 from tilewright.ir import Builder, Value
@@ -67,8 +67,12 @@ class _Ahead:
         needed = backward_slice(ir.Block(ops=[loop]), loads)
         self.ops = [op for op in loop.body.ops if op in needed]
         self.slots = [at for at, arg in enumerate(loop.carried) if arg in needed]
+        used = {*ir.Block(ops=self.ops).uses(), *(loop.body.yields[at] for at in self.slots)}
+        self.is_arithmetic = all(
+            op.result not in used if op in loads else not (op.effects or op.blocks) for op in self.ops
+        )
         self.block = survey.block_of[loop]
-        self.before, self.opening = Builder(span=loop.span), Builder(span=loop.span)
+        self.before, self.opening, self.closing = (Builder(span=loop.span) for _ in range(3))
         self.within = "gt" if (constant(loop.step) or 0) < 0 else "lt"
 
     def first_state(self) -> list[Value]:
@@ -90,7 +94,14 @@ class _Ahead:
             then.ops += [op.clone(clones) for op in self.ops]
             made = use([clones[load.result] for load in self.loads])
             then.yields = [*(clones.get(loop.body.yields[at], loop.body.yields[at]) for at in self.slots), *made]
-        results = build.emit(ir.If(runs, then, ir.Block(yields=[*carried, *idle]))).results
+        copies = [op for op in then.ops if isinstance(op, CopyIn)]
+        if copies and self.is_arithmetic:
+            for copy in copies:  # with no branch, the assembler can spread this work among the products
+                copy.condition = runs
+            build.block.ops += then.ops
+            results = then.yields
+        else:
+            results = list(build.emit(ir.If(runs, then, ir.Block(yields=[*carried, *idle]))).results)
         following = build.binary("add", index, loop.step)
         still = build.binary(
             "and", build.compare(self.within, following, loop.stop), build.compare(self.within, index, following)
@@ -109,7 +120,7 @@ class _Ahead:
         for load, replacement in zip(self.loads, replacements, strict=True):
             replacement.results, replacement.span, load.result.op = load.results, load.span, replacement
             body.ops[body.ops.index(load)] = replacement
-        body.ops[:0] = self.opening.block.ops
+        body.ops = [*self.opening.block.ops, *body.ops, *self.closing.block.ops]
         body.yields += yields
         at = self.block.ops.index(self.loop)
         self.block.ops[at:at] = self.before.block.ops
@@ -146,7 +157,8 @@ def _through_shared(ahead: _Ahead, staged: list[Staged], depth: int) -> None:
     build = ahead.opening
     slot, free, *state = ahead.carry([zero, last, *filled])
     build.emit(AwaitCopies(depth - 2))
-    following = fetch(build, state, free)
+    # With a stage to spare, the copies can start after the products do.
+    following = fetch(ahead.closing if depth > 2 else build, state, free)
     next_slot = build.select(build.compare("eq", slot, last), zero, build.binary("add", slot, 1))
     reads = [SharedLoad(slot, view, each.load.result.dtype) for each, view in zip(staged, views, strict=True)]
     ahead.finish([next_slot, slot, *following], reads)

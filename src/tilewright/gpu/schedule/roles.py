@@ -26,8 +26,11 @@ from tilewright.gpu.ops import (
     views_of,
 )
 from tilewright.gpu.schedule.loads import Loads, Staged, start_copy
+from tilewright.gpu.tensor_maps import bytes_moved
 from tilewright.ir import Builder, Value
 from tilewright.passes.dead_code import backward_slice, prune
+
+SMALL_LOAD = 2048  # bytes
 
 
 class Transfer(NamedTuple):
@@ -37,10 +40,12 @@ class Transfer(NamedTuple):
     loads: list[tuple[Staged, View]]
 
 
-def plan_transfers(loads: Loads) -> list[Transfer]:
-    """Empty if no dot in a loop would gain from a producer."""
+def plan_transfers(loads: Loads, only_loops: bool) -> list[Transfer]:
+    """Empty if no dot in a loop would gain from a producer. With `only_loops`, it leaves other loads to the consumers."""
     kernel, inputs, staged = loads.kernel, loads.dot_inputs(), []
     for op in loads.position:
+        if only_loops and not (op in inputs and _in_innermost_loop(loads, op)):
+            continue
         if isinstance(op, ir.BoxLoad) and (op in inputs or not loads.dot_loops.isdisjoint(loads.loops_around(op)[-1:])):
             found = loads.address_obstacle(op) or loads.stage(op, by_engine=True)
             if isinstance(found, Staged):
@@ -69,16 +74,28 @@ def _readers(loads: Loads, load: ir.BoxLoad) -> list[ir.Op]:
 
 
 def _group(loads: Loads, staged: list[Staged]) -> list[list[Staged]]:
-    """Loads share a slot if one op reads them last. The rest of a block's small loads ride with their neighbour."""
-    groups: dict[tuple[ir.Block, ir.Op], list[Staged]] = {}
+    """Each slot costs a wait and a release. Loads share one if they are done with at about the same time."""
+    groups: dict[tuple[ir.Block, int], list[Staged]] = {}
+    last_read = {each.load: loads.position[_readers(loads, each.load)[-1]] for each in staged}
     for each in staged:
-        groups.setdefault((loads.block_of[each.load], _readers(loads, each.load)[-1]), []).append(each)
+        block, end = loads.block_of[each.load], last_read[each.load]
+        if _in_innermost_loop(loads, each.load):
+            dots = [loads.position[op] for op in block.ops if isinstance(op, ir.Dot)]
+            large = [last_read[x.load] for x in staged if x.layout.size > SMALL_LOAD and x.load in block.ops]
+            if len(dots) == 1 or each.layout.size <= SMALL_LOAD:
+                end = max(large, default=end) if len(dots) == 1 else min((at for at in large if at >= end), default=end)
+        groups.setdefault((block, end), []).append(each)
     merged: list[list[Staged]] = []
     for group in groups.values():
         issued = loads.position[group[-1].load]
         together = all(loads.position[_readers(loads, each.load)[0]] > issued for each in group)
-        merged += [group] if together else [[each] for each in group]
+        merged += [group] if together or _in_innermost_loop(loads, group[0].load) else [[each] for each in group]
     return sorted(merged, key=lambda group: loads.position[group[-1].load])
+
+
+def _in_innermost_loop(loads: Loads, load: ir.Op) -> bool:
+    loops = loads.loops_around(load)
+    return bool(loops) and not any(loops[-1] in loads.around[loop] for loop in loads.dot_loops)
 
 
 def _share_channels(loads: Loads, groups: list[list[Staged]]) -> list[Transfer]:
@@ -87,7 +104,7 @@ def _share_channels(loads: Loads, groups: list[list[Staged]]) -> list[Transfer]:
     busy: dict[Channel, int] = {}  # until which position
     for group in groups:
         first, loops = group[0].load, loads.loops_around(group[0].load)
-        innermost = bool(loops) and not any(loops[-1] in loads.around[loop] for loop in loads.dot_loops)
+        innermost = _in_innermost_loop(loads, first)
         kind = any(each.engine for each in group), not all(each.engine for each in group), innermost
         start = loads.position[loops[-1] if innermost else first]
         end = loads.end[loops[-1]] if innermost else max(loads.end[_readers(loads, each.load)[-1]] for each in group)
@@ -105,13 +122,15 @@ def make_producer(kernel: ir.Kernel, transfers: list[Transfer]) -> ir.Kernel:
     clones: dict[Value, Value] = {}
     producer = ir.Kernel(kernel.name, kernel.body.clone(clones), kernel.facts, kernel.span)
     after = {clones[transfer.loads[-1][0].load.result].op: transfer for transfer in transfers}
-    for block in [producer.body, *(block for op in producer.walk() for block in op.blocks)]:
+    for block in producer.blocks():
         build, ops, block.ops = Builder(block), block.ops, []
         for op in ops:
             block.ops.append(op)
             if transfer := after.get(op):
                 build.span = op.span
-                engine_bytes = sum(each.layout.size for each, _ in transfer.loads if each.engine)
+                engine_bytes = sum(
+                    bytes_moved(each.load.shape, each.engine) for each, _ in transfer.loads if each.engine
+                )
                 slot = build(Acquire(transfer.channel, engine_bytes))
                 for each, view in transfer.loads:
                     load = clones[each.load.result].op

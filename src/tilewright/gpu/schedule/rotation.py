@@ -22,7 +22,7 @@ FEWEST_TRIPS = 4  # below this, the copy of the body is not worth its compile ti
 
 def rotate_loops(kernel: ir.Kernel, threads: int, spare_registers: int) -> None:
     polynomials = Polynomials()
-    for block in [kernel.body, *(block for op in kernel.walk() for block in op.blocks)]:
+    for block in kernel.blocks():
         for at, loop in enumerate(block.ops):
             if not isinstance(loop, ir.For) or not (tail := _tail(loop)):
                 continue
@@ -65,8 +65,7 @@ def _tail(loop: ir.For) -> list[ir.Op] | None:
 
 def _rotated(loop: ir.For, first: Mma, tail: list[ir.Op]) -> list[ir.Op]:
     body, second, build = loop.body, tail[1], Builder(span=loop.span)
-    assert isinstance(second, Mma) and second.a is not None and isinstance(second.b_view.buffer, Channel)
-    second.b_view.buffer.depth = max(second.b_view.buffer.depth, 2)
+    assert isinstance(second, Mma) and second.a is not None
     slot, head = body.yields.index(second.result), [op for op in body.ops if op not in tail]
     # The state between trips has the second dot's accumulator where its result was, and its A operand at the end.
     state = [*(second.acc if value is second.result else value for value in body.yields), second.a]

@@ -35,7 +35,7 @@ def store_by_engine(kernel: ir.Kernel, runs: Runs, layouts: Layouts, warps: int)
     planner, staging, most = EnginePlanner(kernel, runs), Buffer(0), 0
     if any(op.effects & ir.Effect.ORDER for op in kernel.walk()):
         return staging, most
-    for block in [kernel.body, *(block for op in kernel.walk() for block in op.blocks)]:
+    for block in kernel.blocks():
         build, ops, block.ops = ir.Builder(block), block.ops, []
         for op in ops:
             block.ops.append(op)
@@ -46,15 +46,21 @@ def store_by_engine(kernel: ir.Kernel, runs: Runs, layouts: Layouts, warps: int)
             if piece is None or runs.contiguous_axis(op) != 1:
                 continue
             plan = planner.plan(op, piece.shape[1] * value.dtype.size, PIECE_ROWS)
-            if isinstance(plan, str) or any(op.lower):
-                reason = plan if isinstance(plan, str) else "it may start before the array does"
-                kernel.remark(op, "store", f"no TMA: {reason}", declined=True)
+            if isinstance(plan, str):
+                kernel.remark(op, "store", f"no TMA: {plan}", declined=True)
                 continue
             block.ops.pop()
-            build.span, nothing = op.span, (None,) * len(op.shape)
-            starts = engine_bounds(build, op, plan, kernel.params)
-            copy = build.emit(CopyOut(op.pointer, op.shape, op.strides, starts, nothing, None, value, staging, plan))
-            layouts[copy] = layouts[value]
+            build.span, nothing, by_engine = op.span, (None,) * len(op.shape), ir.Block()
+            with build.inside(by_engine if any(op.lower) else block):
+                starts = engine_bounds(build, op, plan, kernel.params)
+                copy = build.emit(
+                    CopyOut(op.pointer, op.shape, op.strides, starts, nothing, None, value, staging, plan)
+                )
+            op.value, layouts[op], layouts[copy] = value, layouts[value], layouts[value]
+            if any(op.lower):  # the engine refuses to store a box that starts before its array
+                first, *others = filter(None, op.lower)
+                hidden = build.binary("or", first, others[0]) if others else first
+                build.emit(ir.If(build.compare("eq", hidden, 0), by_engine, ir.Block(ops=[op])))
             staging.slot_bytes = max(
                 staging.slot_bytes, warps * max(piece.axes.size * value.dtype.size, staging.alignment)
             )

@@ -17,19 +17,24 @@ from tilewright.analysis.effects import Aliasing
 from tilewright.analysis.polynomial import Polynomial, Polynomials
 from tilewright.analysis.ranges import constant
 from tilewright.analysis.runs import analyse_runs
+from tilewright.gpu.ops import Touch
 from tilewright.gpu.scratch import neutral_element
 from tilewright.gpu.shared_layout import WIDEST
 from tilewright.ir import Builder, Effect, Value
 
 Sink = ir.Reduce | ir.BoxStore
 
+# Measured on Hopper. With more blocks, the rows that are in progress push one another out of the cache.
+STREAMING_THREADS, STREAMING_BLOCKS = 512, 2
+CHUNK_ELEMENTS = 16 * STREAMING_THREADS
 
-def stream_long_tiles(kernel: ir.Kernel, chunk_elements: int) -> bool:
+
+def stream_long_tiles(kernel: ir.Kernel) -> bool:
     """Chunks the longest axis of the largest tile, if everything that has that axis allows it."""
     tiles = [result for op in kernel.walk() for result in op.results if result.shape]
     largest = max(tiles, key=lambda tile: tile.type.numel)
     extent = max(largest.shape)
-    chunk = 1 << max(chunk_elements * extent // largest.type.numel, 1).bit_length() - 1
+    chunk = 1 << max(CHUNK_ELEMENTS * extent // largest.type.numel, 1).bit_length() - 1
     streamer = _Streamer(kernel, extent, chunk)
     if reason := streamer.obstacle(kernel.body) if chunk >= WIDEST else "its other axes are too long as well":
         kernel.remark(largest.op, "registers", f"{largest.type} is held whole, not in chunks: {reason}", declined=True)
@@ -45,6 +50,7 @@ class _Streamer:
         self.aliasing, self.runs, self.polynomials = Aliasing(kernel), analyse_runs(kernel), Polynomials()
         self.position = {op: at for at, op in enumerate(kernel.walk())}
         self.effectful = [op for op in self.position if op.effects & (Effect.WRITE | Effect.ORDER)]
+        self.params = kernel.params
         self.renamed: dict[Value, Value] = {}
 
     def is_long(self, value: Value) -> bool:
@@ -52,6 +58,9 @@ class _Streamer:
 
     def is_sink(self, op: ir.Op) -> bool:
         return isinstance(op, ir.Reduce | ir.BoxStore) and any(map(self.is_long, op.operands))
+
+    def is_row(self, box: ir.BoxAccess) -> bool:
+        return not box.pointer.shape and math.prod(box.shape) == self.extent and 1 in map(constant, box.strides)
 
     def cone(self, sinks: list[Sink]) -> list[ir.Op]:
         """The ops on long tiles that the sinks need, in order."""
@@ -82,13 +91,24 @@ class _Streamer:
         if isinstance(op, ir.Reshape):
             return op.keeps_axes
         plain = ir.Const | ir.Arange | ir.Broadcast | ir.Permute | ir.Elementwise | ir.BoxAccess
-        return isinstance(op, plain) and not isinstance(op, ir.InlineAsm | ir.ExternCall) and not op.effects & Effect.ORDER
+        return (
+            isinstance(op, plain) and not isinstance(op, ir.InlineAsm | ir.ExternCall) and not op.effects & Effect.ORDER
+        )
 
     def can_repeat(self, load: ir.BoxLoad, sink: Sink) -> bool:
         for op in self.effectful:
             if self.position[load] < self.position[op] <= self.position[sink] and self.aliasing.may_alias(op, load):
-                in_place = op is sink and isinstance(op, ir.BoxStore) and not op.pointer.shape and 1 in map(constant, op.strides)
-                if not (in_place and isinstance(op, ir.BoxStore) and (op.pointer, op.strides) == (load.pointer, load.strides)):
+                in_place = (
+                    op is sink
+                    and isinstance(op, ir.BoxStore)
+                    and not op.pointer.shape
+                    and 1 in map(constant, op.strides)
+                )
+                if not (
+                    in_place
+                    and isinstance(op, ir.BoxStore)
+                    and (op.pointer, op.strides) == (load.pointer, load.strides)
+                ):
                     return False
         return True
 
@@ -96,13 +116,22 @@ class _Streamer:
         build, ops, block.ops = Builder(block), block.ops, []
         waiting: list[Sink] = []  # reductions that can share one pass
         for op in ops:
-            if op.effects & ~Effect.READ or op.blocks and not self.is_sink(op) or any(x.op in waiting for x in op.operands):
+            if (
+                op.effects & ~Effect.READ
+                or op.blocks
+                and not self.is_sink(op)
+                or any(x.op in waiting for x in op.operands)
+            ):
                 self.one_pass(build, waiting)
             op.substitute(self.renamed)
             if isinstance(op, Sink) and self.is_sink(op):
                 waiting.append(op)
                 if isinstance(op, ir.BoxStore):
                     self.one_pass(build, waiting)
+            elif isinstance(op, ir.BoxLoad) and self.is_row(op) and not (op.mask or any(op.lower)):
+                count = op.upper[op.shape.index(self.extent)] or build.const(self.extent, ir.i32)
+                if sum(map(bool, op.upper)) == bool(op.upper[op.shape.index(self.extent)]):
+                    build.emit(Touch(op.pointer, count, span=op.span))
             elif not any(map(self.is_long, op.results)):
                 for inner in op.blocks:
                     self.rewrite(inner)
@@ -152,17 +181,18 @@ class _Streamer:
 
     def misalignment(self, build: Builder, accesses: list[ir.BoxAccess]) -> tuple[Value, list[ir.BoxAccess]]:
         """How many elements early the chunks start, and the accesses which that aligns."""
-        rows = [
-            box for box in accesses
-            if not box.pointer.shape and math.prod(box.shape) == self.extent and 1 in map(constant, box.strides)
-        ]  # fmt: skip
+        rows = list(filter(self.is_row, accesses))
         lead = next((box for box in rows if self.runs.divisor(box.pointer) < WIDEST), None)
         if lead is None:
             return build.const(0, ir.i32), []
         unit = lead.pointer.pointee.size
         address = build.cast(build(ir.Bitcast(lead.pointer, ir.i64)), ir.i32)
         early = build.binary("shr", build.binary("and", address, WIDEST - 1), unit.bit_length() - 1)
-        same = [box for box in rows if box.pointer.pointee.size == unit and self.offset(box.pointer) == self.offset(lead.pointer)]
+        same = [
+            box
+            for box in rows
+            if box.pointer.pointee.size == unit and self.offset(box.pointer) == self.offset(lead.pointer)
+        ]
         return early, same
 
     def offset(self, pointer: Value) -> Polynomial:
@@ -174,7 +204,13 @@ class _Streamer:
         return {(pointer,): 1}
 
     def one_chunk(
-        self, build: Builder, ops: list[ir.Op], start: Value, aligned: list[ir.BoxAccess], at_edge: bool, sums: list[Value]
+        self,
+        build: Builder,
+        ops: list[ir.Op],
+        start: Value,
+        aligned: list[ir.BoxAccess],
+        at_edge: bool,
+        sums: list[Value],
     ) -> list[Value]:
         chunks: dict[Value, Value] = {}
         following: list[Value] = []
@@ -194,6 +230,9 @@ class _Streamer:
                 continue
             if isinstance(op, ir.BoxAccess):
                 self.move_box(build, op, start, original in aligned, at_edge)
+            # The last pass leaves the cache to rows that are still in use, and to what every program reads.
+            if isinstance(op, ir.BoxLoad | ir.BoxStore) and ops[-1] is self.effectful[-1] and not op.evict:
+                op.cache = op.cache or ("" if original.operands[0] in self.params else "cs")
             if isinstance(op, ir.Broadcast | ir.Reshape | ir.BoxAccess):
                 op.shape = self.short(op.shape)
             elif isinstance(op, ir.Const):

@@ -5,12 +5,35 @@ from __future__ import annotations
 from collections import Counter
 
 from tilewright import ir
-from tilewright.gpu.ops import Channel, Mma, MmaWait, Release, SharedStore, Wait
+from tilewright.analysis.effects import effects_within
+from tilewright.analysis.ranges import constant
+from tilewright.gpu.ops import Channel, CommitCopies, CopyIn, Mma, MmaWait, Release, SharedStore, Wait
 from tilewright.ir import Builder, Effect, Value
 
 
 def place_waits(block: ir.Block, renamed: dict[Value, Value] | None = None) -> None:
     _Flight(block, {} if renamed is None else renamed).run()
+
+
+def start_together(block: ir.Block) -> None:
+    """Moves a product that needs only slots up to the like one before it, so that it runs beside that one's sequel."""
+    previous: ir.Op | None = None
+    for op in list(block.ops):
+        for inner in op.blocks:
+            start_together(inner)
+        if _has_statements(op):
+            previous = None
+        if not isinstance(op, Mma) or not op.is_async or constant(op.acc) != 0:
+            continue
+        local = [x.op for x in op.operands if x.op and x.op in block.ops]
+        in_channels = all(isinstance(view.buffer, Channel) for view in op.views)
+        if previous and in_channels and all(isinstance(each, Wait) and each.channel.in_loop for each in local):
+            for each in (*local, op):
+                if block.ops.index(each) > block.ops.index(previous):
+                    block.ops.remove(each)
+                    block.ops.insert(block.ops.index(previous) + 1, each)
+                    previous = each
+        previous = op
 
 
 class _Flight:
@@ -20,18 +43,24 @@ class _Flight:
         self.held: list[Release] = []  # of slots that something in flight still reads
 
     def run(self) -> None:
-        block, uses = self.block, _count_uses(self.block)
+        block, uses = self.block, Counter(self.block.uses())
         ops, block.ops = block.ops, []
         # A value that takes the place of a register operand in the next trip will want the same registers.
         replaces = dict(zip(block.yields[::-1], block.args[::-1], strict=False))
         for op in ops:
             self.build.span = op.span
             needed, overwritten = op.operands, {replaces[result] for result in op.results if result in replaces}
+            if isinstance(op, ir.If):
+                needed = ir.Block(ops=[op]).uses()
             if isinstance(op, Mma) and any(op.acc is mma.result and op.atom == mma.atom for mma in self.flying):
                 needed = needed[1:] if uses[op.acc] == 1 else needed
             blocking = [at for at, mma in enumerate(self.flying) if mma.result in needed or mma.a in overwritten]
             starves = isinstance(op, Wait) and not all(release.channel.in_loop for release in self.held)
-            if _has_statements(op) or starves or (op.effects & Effect.WRITE and not isinstance(op, Wait | Release)):
+            if (
+                _has_statements(op)
+                or starves
+                or (op.effects & Effect.WRITE and not isinstance(op, Wait | Release | CopyIn | CommitCopies))
+            ):
                 self.land(len(self.flying))
             elif blocking:
                 self.land(blocking[-1] + 1)
@@ -81,7 +110,6 @@ class _Flight:
         def release(holding: Value, *slots: Value) -> None:
             for each, slot in zip(releases, slots, strict=True):
                 assert isinstance(each, Release)
-                each.channel.depth = max(each.channel.depth, 2)
                 build.emit(Release(slot, each.channel, holding, span=each.span))
 
         with build.inside(body):
@@ -94,14 +122,7 @@ class _Flight:
 
 
 def _has_statements(op: ir.Op) -> bool:
-    return isinstance(op, ir.For | ir.While | ir.If)
-
-
-def _count_uses(block: ir.Block) -> Counter[Value]:
-    uses = Counter(block.yields)
-    for op in block.walk():
-        uses.update([*op.operands, *(value for inner in op.blocks for value in inner.yields)])
-    return uses
+    return isinstance(op, ir.For | ir.While) or (isinstance(op, ir.If) and bool(effects_within(op)))
 
 
 def _only_accumulates(loop: ir.For) -> bool:
@@ -111,7 +132,7 @@ def _only_accumulates(loop: ir.For) -> bool:
     if not mmas or any(op.blocks or isinstance(op, SharedStore) for op in body.ops):
         return False
     ends: dict[Value, Value] = {}  # from the last sum of each chain to its first
-    uses = _count_uses(body)
+    uses = Counter(body.uses())
     for mma in mmas:
         in_rings = all(isinstance(view.buffer, Channel) or view.buffer.depth == 1 for view in mma.views)
         if not mma.is_async or mma.a is not None or not in_rings or uses[mma.acc] != 1:

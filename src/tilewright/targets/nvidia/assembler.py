@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,12 +40,17 @@ def _installed_ptxas() -> str | None:
 
 
 def fingerprint() -> str:
-    path = find_ptxas()
+    """The same for copies of one ptxas, so that compiled kernels can be shipped between machines."""
+    return _fingerprint_of(find_ptxas())
+
+
+@functools.cache
+def _fingerprint_of(path: str | None) -> str:
     try:
-        status = os.stat(path) if path else None
+        with open(path or "", "rb") as file:
+            return f"{os.fstat(file.fileno()).st_size} {zlib.crc32(file.read(1 << 16))}"
     except OSError:
-        status = None
-    return f"{path} {status.st_size} {status.st_mtime_ns}" if status else "driver"
+        return "driver"
 
 
 def assemble(ptx: str, architecture: str, span: Span | None = None) -> Assembled:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import re
 
 from tilewright import ir
@@ -9,7 +11,7 @@ from tilewright.errors import CompilationError, InternalError
 from tilewright.gpu.emit.function import declare_params, run_programs, symbol_for
 from tilewright.gpu.emit.locations import Locations
 from tilewright.gpu.emit.threads import Threads
-from tilewright.gpu.pipeline import Plan, Role, plan_kernel
+from tilewright.gpu.pipeline import Plan, Role
 from tilewright.gpu.schedule.order import Order
 from tilewright.gpu.target import GpuTarget
 from tilewright.llvm import codegen
@@ -21,21 +23,32 @@ from tilewright.targets.nvidia.facts import architecture, target_named
 from tilewright.targets.nvidia.hopper import TENSOR_MAP_TYPE, Hopper
 from tilewright.targets.nvidia.instructions import Nvidia
 from tilewright.targets.nvidia.ptx import CONVERGENT
+from tilewright.targets.nvidia.tcgen05 import Blackwell, TensorPlan, plan_with_tensor_memory
 
 TRIPLE = "nvptx64-nvidia-cuda"
+TOLERATED_SPILL = 128  # bytes a thread
 
 
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
-    facts, stages = target_named(target), {} if options.keep_stages else None
+    binary, resident = _compile(kernel.clone(), target, options)
+    if resident > 1 and (binary.spill_bytes or 0) > TOLERATED_SPILL:  # the estimate of its registers was too low
+        return compile(kernel, target, dataclasses.replace(options, most_resident=resident - 1))
+    return binary
+
+
+def _compile(kernel: ir.Kernel, target: str, options: Options) -> tuple[Binary, int]:
+    """Also gives the number of blocks that the registers were divided among."""
+    facts = target_named(target)
+    stages: dict[str, str] | None = {} if options.keep_stages else None
     asm = {"ttir": ir.to_text(kernel)}
-    plan = plan_kernel(kernel, facts, options, stages)
+    plan = plan_with_tensor_memory(kernel, facts, options, stages)
     name, kernel = symbol_for(kernel.name), plan.consumer.kernel
     asm["llir"], gpu = _write_module(plan, facts, options, name)
     asm["ptx"] = _to_ptx(asm["llir"], gpu, options, name, kernel)
     asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
     assembled = assemble(asm["ptx"], architecture(target), kernel.span) if options.assemble else Assembled()
     _check_report(assembled, plan)
-    return Binary(
+    binary = Binary(
         target,
         name,
         assembled.cubin,
@@ -46,13 +59,18 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
         spill_bytes=assembled.spill_bytes,
         tensor_maps=tuple(gpu.maps) if isinstance(gpu, Hopper) else (),
         resident_blocks=plan.resident_blocks if plan.order is Order.PERSISTENT else 0,
+        spare_shared_bytes=plan.spare_shared_bytes,
         remarks=tuple(dict.fromkeys(kernel.remarks)),
     )
+    return binary, plan.resident_blocks
 
 
 def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) -> tuple[str, Nvidia]:
     out, kernel, fuse = Emitter(), plan.consumer.kernel, options.enable_fp_fusion
-    gpu = Hopper(out, target, fuse, plan) if target.roles else Nvidia(out, target, fuse)
+    if isinstance(plan, TensorPlan):
+        gpu: Nvidia = Blackwell(out, target, fuse, plan)
+    else:
+        gpu = Hopper(out, target, fuse, plan) if target.roles else Nvidia(out, target, fuse)
     locations = Locations(name, kernel.span, enabled=not options.extern_libs)
     declared, params = declare_params(gpu, kernel, "ptr addrspace(1)")
     grid = [Reg(out, "i32", f"%grid{axis}") for axis in range(3)] if plan.order is Order.PERSISTENT else []
@@ -60,7 +78,8 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
     def run(role: Role, thread: Reg, barrier_number: int) -> None:
         threads = Threads(gpu, locations, role, params, thread)
         threads.barrier_number = barrier_number
-        run_programs(threads, plan, grid)
+        with gpu.around_role(threads) if isinstance(gpu, Blackwell) else contextlib.nullcontext():
+            run_programs(threads, plan, grid)
 
     if isinstance(gpu, Hopper) and plan.producer:
         declared += [f"{TENSOR_MAP_TYPE} {reg.ref}" for reg in gpu.maps.values()] + [str(reg) for reg in grid]

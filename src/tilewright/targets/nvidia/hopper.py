@@ -13,7 +13,7 @@ from tilewright.gpu.pipeline import Plan, Role
 from tilewright.gpu.schedule.stores import piece_of, pieces_of
 from tilewright.gpu.shared_layout import BANK_ROW, panels
 from tilewright.gpu.target import GpuTarget
-from tilewright.gpu.tensor_maps import LOW_BITS, MAP_ORIGIN
+from tilewright.gpu.tensor_maps import LOW_BITS, boxes_of
 from tilewright.llvm.emitter import Emitter, Reg
 from tilewright.targets.binary import TensorMap
 from tilewright.targets.nvidia.instructions import Nvidia
@@ -53,8 +53,8 @@ class Hopper(Nvidia):
                 asm(out, "prefetch.tensormap [$0];", tensor_map)
             for channel in plan.channels:
                 fillers = channel.by_engine + channel.by_threads * producer.warps * 32
-                for slot in range(2 * channel.depth):
-                    count = fillers if slot < channel.depth else consumer.warps
+                for slot in range(2 * channel.greatest_depth):
+                    count = fillers if slot < channel.greatest_depth else consumer.warps
                     asm(
                         out,
                         f"mbarrier.init.shared::cta.b64 [$0+{channel.barriers + 8 * slot}], {count};",
@@ -97,11 +97,15 @@ class Hopper(Nvidia):
         """Waits for the role's next slot to be full or empty, and moves on."""
         out, cursor = self.out, self.out.load("i32", self.cursors[channel], 4)
         slot, phase = cursor & 0xFFFF if channel.depth > 1 else out.i32(0), cursor >> 31
-        barrier = self.full_barrier(channel, slot) + (0 if when_full else 8 * channel.depth)
+        barrier = self.full_barrier(channel, slot) + (0 if when_full else 8 * channel.greatest_depth)
         text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
         asm(out, text, barrier, phase if when_full else phase ^ 1)
-        wraps = out.icmp("eq", slot, channel.depth - 1)
-        out.store(cursor + out.select(wraps, out.i32((1 << 31) - channel.depth + 1), 1), self.cursors[channel], 4)
+        last = out.i32(channel.depth - 1)
+        if channel.spare_depth:
+            (size,) = asm(out, "mov.u32 $0, %dynamic_smem_size;", results=["i32"], pure=True)
+            last = out.select(out.icmp("ugt", size, self.plan.shared_bytes), last + channel.spare_depth, last)
+        step = out.select(out.icmp("eq", slot, last), out.i32(1 << 31) - last, 1)
+        out.store(cursor + step, self.cursors[channel], 4)
         return slot
 
 
@@ -134,8 +138,6 @@ def _commit(t: Threads, op: Commit) -> None:
 @lowers(Wait, table=Hopper.lowerings)
 def _wait(t: Threads, op: Wait) -> None:
     t.tiles[op.result] = {0: hopper_of(t).take_slot(op.channel, when_full=True)}
-    if op.channel.by_threads:
-        t.gpu.publish_operand()
 
 
 @lowers(Release, table=Hopper.lowerings)
@@ -143,21 +145,27 @@ def _release(t: Threads, op: Release) -> None:
     gpu, first_lane = hopper_of(t), t.out.icmp("eq", t.thread & 31, 0)
     if op.channel in gpu.read_by_threads:
         gpu.warp_barrier()
-    text = f"mbarrier.arrive.shared::cta.b64 _, [$0+{8 * op.channel.depth}];"
+    text = f"mbarrier.arrive.shared::cta.b64 _, [$0+{8 * op.channel.greatest_depth}];"
     condition = first_lane & t.scalar(op.condition) if op.condition else first_lane
     asm(t.out, text, gpu.full_barrier(op.channel, t.scalar(op.slot)), when=condition)
 
 
+@lowers(table=Hopper.lowerings)
 def _coordinates(t: Threads, op: CopyIn | CopyOut) -> list[Reg]:
     """Where the tile's first element is in the map: column, row, and the two parts of the address."""
     assert op.engine is not None
-    out, unit, address, starts = t.out, op.pointer.pointee.size, t.scalar(op.pointer) - MAP_ORIGIN, []
+    out, unit, address, starts = (
+        t.out,
+        op.pointer.pointee.size,
+        t.scalar(op.pointer) - t.scalar(t.role.kernel.params[op.engine.origin]),
+        [],
+    )
     for axis in op.engine.axes:
         start = None if axis is None else op.lower[axis]
         starts.append(t.scalar(start) if start else out.i32(0))
         if axis is not None and (stride := op.strides[axis]):
             address -= out.resize(starts[-1], 64, signed=True) * (t.scalar(stride) * unit)
-    return [*starts, out.resize(address, 32) >> 4, out.resize(address >> LOW_BITS, 32)]
+    return [*starts, out.resize(address >> 4, 32) & (1 << LOW_BITS - 4) - 1, out.resize(address >> LOW_BITS, 32)]
 
 
 def _moved(at: Sequence[Reg], column: Reg | int, row: Reg | int) -> list[Reg]:
@@ -172,17 +180,18 @@ def _copy_in(t: Threads, op: CopyIn) -> None:
     gpu, axes, (inner, outer), channel = hopper_of(t), t.layout(op).axes, op.engine.axes, op.view.buffer
     assert isinstance(channel, Channel)
     start, barrier = t.address(channel, op.slot), gpu.full_barrier(channel, t.scalar(op.slot))
-    opcode = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # On sm_120 ptxas turns a copy to shared::cluster into a call, and drops setmaxnreg for its sake.
+    space = "cta" if gpu.capability >= 100 else "cluster"
+    opcode = f"cp.async.bulk.tensor.4d.shared::{space}.global.mbarrier::complete_tx::bytes"
 
     def issue() -> list[Reg]:
         assert op.engine is not None
-        at, (columns, rows, *_) = _coordinates(t, op), op.engine.map.box
-        for column in range(0, axes.extents[inner], columns):
-            for row in range(0, 1 if outer is None else axes.extents[outer], rows):
-                index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
-                offset = op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
-                text = f"{opcode} [$0+{offset}], [$1, {operands(3, 4)}], [$2];"
-                asm(t.out, text, start, gpu.maps[op.engine.map], barrier, *_moved(at, column, row))
+        at = _coordinates(t, op)
+        for column, row in boxes_of(op.shape, op.engine):
+            index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
+            offset = op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
+            text = f"{opcode} [$0+{offset}], [$1, {operands(3, 4)}], [$2];"
+            asm(t.out, text, start, gpu.maps[op.engine.map], barrier, *_moved(at, column, row))
         return []
 
     t.out.branch(_is_leader(t), issue, list)

@@ -14,7 +14,7 @@ from tilewright.gpu.ops import AwaitCopies, CommitCopies
 from tilewright.gpu.target import GpuTarget, MmaAtom
 from tilewright.llvm.emitter import Emitter, Reg, bits_of, quoted
 from tilewright.targets.nvidia.arithmetic import NvidiaArithmetic
-from tilewright.targets.nvidia.facts import GENERATIONS, PTX_TYPES, capability_of
+from tilewright.targets.nvidia.facts import GENERATIONS, PTX_TYPES, capability_of, mma_shape
 from tilewright.targets.nvidia.ptx import CONVERGENT, asm, call_asm, operands
 
 _CONSTRAINT_TYPES = {"b": "i1", "c": "i16", "h": "i16", "r": "i32", "l": "i64", "f": "float", "d": "double", "n": "i32"}
@@ -91,14 +91,21 @@ class Nvidia(Instructions):
     def load_global(
         self, op: ir.Load | ir.BoxLoad, address: Reg, offset: int, live: Reg, fill: Sequence[Reg], constant: bool
     ) -> list[Reg]:
-        read_only = ".nc" if constant and not op.cache else ""
-        opcode = "ld.volatile.global" if op.volatile else f"ld.global{read_only}{self._policy(op.cache, op.evict)}"
+        read_only = ".nc" if constant and op.cache != "cv" else ""
+        opcode = (
+            "ld.volatile.global"
+            if op.volatile
+            else f"ld.global{self._policy(op.cache, '')}{read_only}{self._policy('', '' if op.cache else op.evict)}"
+        )
         return self._read(opcode, address, offset, live, fill)
 
     def store_global(
         self, op: ir.Store | ir.BoxStore, address: Reg, offset: int, live: Reg, words: Sequence[Reg]
     ) -> None:
         self._write(f"st.global{self._policy(op.cache, op.evict)}", address, offset, live, words)
+
+    def prefetch(self, address: Reg) -> None:
+        asm(self.out, "prefetch.global.L2 [$0];", address)
 
     def load_shared(self, address: Reg, offset: int, types: Sequence[str]) -> list[Reg]:
         return self._read("ld.shared", address, offset, None, [self.out.const(type, 0) for type in types])
@@ -117,11 +124,18 @@ class Nvidia(Instructions):
         opcode = f"stmatrix.sync.aligned.m8n8.x{len(words)}{'.trans' * transposed}.shared.b16"
         asm(self.out, f"{opcode} [$0+{offset}], {operands(1, len(words))};", address, *words)
 
-    def copy_async(
-        self, target: tuple[Reg, int], source: tuple[Reg, int], size: int, read: Reg | None, live: Reg
-    ) -> None:
+    def copy_async(self, target: tuple[Reg, int], source: tuple[Reg, int], size: int, read: Reg, live: Reg) -> None:
         text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0+{target[1]}], [$1+{source[1]}], {size}"
-        asm(self.out, text + (", $2;" if read else ";"), target[0], source[0], *([read] if read else []), when=live)
+        if read.type != "i1":
+            asm(self.out, f"{text}, $2;", target[0], source[0], read, when=live)
+        elif read.number:
+            asm(self.out, f"{text};", target[0], source[0], when=live)
+        else:
+            self.needs_ptx(75)
+            asm(self.out, f"{text}, $2;", target[0], source[0], ~read, when=live)
+
+    def vote(self, condition: Reg) -> Reg:
+        return self.out.effect("i32", f"call i32 @llvm.nvvm.vote.ballot.sync(i32 -1, {condition})")
 
     def publish_operand(self) -> None:
         if self.capability >= 90:
@@ -185,7 +199,7 @@ class Nvidia(Instructions):
         types = f"{total}.{PTX_TYPES[dtype]}.{PTX_TYPES[atom.dtypes[1]]}.{total}"
         count, sums = len(acc), operands(0, len(acc))
         sources = f"{operands(count, len(left))}, {operands(count + len(left), len(right))}"
-        text = f"mma.sync.aligned.m{atom.m}n{atom.n}k{atom.k}.row.col.{types} {sums}, {sources}, {sums};"
+        text = f"mma.sync.aligned.{mma_shape(atom)}.{types} {sums}, {sources}, {sums};"
         return asm(self.out, text, *left, *right, tied=acc)
 
     # ---- The outside world
@@ -227,7 +241,7 @@ class Nvidia(Instructions):
             or len(inputs) != len(values)
             or not set(letters) <= set(_CONSTRAINT_TYPES) - {"n"}
         ):
-            problem = f"{op.constraints!r} does not give one register to each of {sum(counts)} outputs and {len(values)} inputs"
+            problem = f"{op.constraints!r} must name {sum(counts)} output and {len(values)} input registers"
             raise CompilationError(
                 f"bad constraints for inline PTX: {problem}", op.span, "the letters are b, h, r, l, f and d"
             )

@@ -31,7 +31,8 @@ def call_asm(
     if len(results) > 1:  # a named type, since each extractvalue spells it again
         type = f"%{results[0]}.x{len(results)}" if len(set(results)) == 1 else f"%{'.'.join(results)}"
         out.declare(f"{type} = type {{{','.join(results)}}}")
-    call = f"call {type} asm {'sideeffect ' * (not pure)}{quoted(text)}, {quoted(constraints)}({', '.join(map(str, args))})"
+    code = f"asm {'sideeffect ' * (not pure)}{quoted(text)}, {quoted(constraints)}"
+    call = f"call {type} {code}({', '.join(map(str, args))})"
     result = out.pure(type, call) if pure else out.effect(type, f"{call} {CONVERGENT}")
     if len(results) <= 1:
         return [result] * len(results)
@@ -47,7 +48,7 @@ def asm(
     when: Reg | None = None,
     pure: bool = False,
 ) -> list[Reg]:
-    """The results are numbered first, then `args`. Results start as `tied`, and keep those values unless `when` holds."""
+    """Results are numbered first, then `args`. They start as `tied`, and stay so unless `when` holds."""
     if when is not None and when.number == 0:
         return list(tied)
     results = [reg.type for reg in tied] or results
