@@ -254,6 +254,14 @@ def test_only_the_live_elements_of_a_box_need_to_exist():
     assert (target == 0xFFFF).all()
 
 
+def test_a_load_with_no_live_element_needs_the_start_of_its_map_to_exist():
+    tensor = np.zeros((4, 32), np.uint16)
+    opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    body = f"{MBARRIER} {SYNC} {EXPECT} @%p0 {opcode} [%smem], [%arg0, {{0, 4}}], [%smem+2048]; {WAIT}"
+    run_body(body, tensor_map(tensor, (32, 4)), arrays=[tensor])
+    assert "wholly outside" in str(report(body, encode_tensor_map(2, 16, (32, 4), (64,), (32, 4), 0)))
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

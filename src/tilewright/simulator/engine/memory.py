@@ -17,7 +17,7 @@ CELL: dict[int, np.dtype] = {size: np.dtype(f"u{size}" if size <= 8 else f"V{siz
 #: Fills whatever was never written. It is a NaN in every float format of 8 to 64 bits.
 JUNK_BYTE = 0xFF
 
-_FIRST_ADDRESS = 4096
+_FIRST_ADDRESS = _PAGE = 4096
 _ADDRESS_LIMIT = 1 << 56
 
 
@@ -95,6 +95,10 @@ class GlobalMemory:
 
     def _nearest(self, address: int) -> Region:
         return min(self.regions, key=lambda r: max(r.address - address, address - (r.address + r.size - 1)))
+
+    def is_mapped(self, address: int) -> bool:
+        """Does the address share a page with some region? A stray read there would do no harm on a GPU."""
+        return any(r.address // _PAGE <= address // _PAGE <= (r.address + r.size) // _PAGE for r in self.regions)
 
     def describe(self, address: int) -> str:
         region = self._nearest(address)

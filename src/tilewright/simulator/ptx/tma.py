@@ -102,7 +102,12 @@ def _tensor_extent(instruction: Instruction, operand: Operand, stores: bool) -> 
             raise Fault("misaligned", f"the box at {start} does not start at a multiple of 16 bytes in its row")
         if stores and min(start) < 0:
             raise Fault("illegal", f"a box that is stored cannot have negative coordinates: {start}")
-        return _Extent(tensor.type, *tensor.locate(start, stores), tensor.swizzle, tensor.row_bytes)
+        piece, addresses, inside = tensor.locate(start, stores)
+        if not stores and not inside.any() and not block.launch.memory.is_mapped(tensor.address):
+            # The manual does not say so, but a Hopper card faults on this.
+            message = f"a load wholly outside its tensor reads the tensor map's address, {tensor.address:#x}"
+            raise Fault("out-of-bounds", f"{message}, where there is no memory")
+        return _Extent(tensor.type, piece, addresses, inside, tensor.swizzle, tensor.row_bytes)
 
     return extent
 
