@@ -1,51 +1,35 @@
 """Our own kernels need the barriers, waits and fences that the compiler gives them, and the simulator shows it."""
 
 import functools
-import importlib.util
 import math
-import pathlib
 
 import numpy as np
 import pytest
 from mutation import assert_caught
 from ptx_harness import attention_reference, normal, relative_error
+from support.yardstick import yardstick
 
 from tilewright import simulator
 from tilewright.errors import KernelError
 
 
-@pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    """The kernels of the speed comparison, with their imports pointing at Tilewright."""
-    pytest.importorskip("torch")
-    source = (pathlib.Path(__file__).parents[2] / "benchmarks/kernels.py").read_text()
-    source = source.replace("import triton\n", "import tilewright as triton\n").replace(
-        "import triton.", "import tilewright."
-    )
-    (copy := tmp_path_factory.mktemp("yardstick") / "kernels.py").write_text(source)
-    spec = importlib.util.spec_from_file_location("our_yardstick", copy)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def matmul(kernels, target):
+def matmul(target):
     m, n, k = 136, 192, 328
     a, b, c = normal(np.float16, m, k), normal(np.float16, k, n), np.zeros((m, n), np.float16)
-    kernels.matmul[(4,)](a, b, c, m, n, k, k, 1, n, 1, n, 1, 128, 128, 64, num_warps=8, num_stages=3, target=target)
+    yardstick().matmul[(4,)](a, b, c, m, n, k, k, 1, n, 1, n, 1, 128, 128, 64, num_warps=8, num_stages=3, target=target)
     return relative_error(c, a.astype(float) @ b.astype(float))
 
 
-def attention(kernels, target):
+def attention(target):
     q, k, v, out = (normal(np.float16, 1, 384, 64, seed=seed) for seed in range(4))
     scale = math.log2(math.e) / 8
-    kernels.attention[(3, 1)](q, k, v, out, 384, scale, 64, True, 128, 64, num_warps=8, num_stages=2, target=target)
+    yardstick().attention[(3, 1)](q, k, v, out, 384, scale, 64, True, 128, 64, num_warps=8, num_stages=2, target=target)
     return relative_error(out, attention_reference(q, k, v, causal=True))
 
 
-def softmax(kernels, target):
+def softmax(target):
     x, out = normal(np.float32, 3, 4000), np.zeros((3, 4000), np.float32)
-    kernels.softmax[(3,)](x, out, 4000, BLOCK=4096, target=target)
+    yardstick().softmax[(3,)](x, out, 4000, BLOCK=4096, target=target)
     return relative_error(out, np.exp(x) / np.exp(x).sum(axis=1, keepdims=True))
 
 
@@ -72,18 +56,22 @@ def intercept(monkeypatch, launch):
 _CP_ASYNC = ["bar.sync", "cp.async.wait_group"]
 _HOPPER = ["bar.sync", "mbarrier.try_wait", "mbarrier.arrive", "wgmma.fence", "wgmma.wait_group"]
 
+_BLACKWELL = ["bar.sync", "mbarrier.try_wait", "tcgen05.commit", "tcgen05.wait::st", "tcgen05.wait::ld"]
+
 
 @pytest.mark.parametrize(
     ("launch", "target", "needed"),
     [
         (matmul, "sm_80", _CP_ASYNC),
         (matmul, "sm_90", [*_HOPPER, "fence.proxy.async", "cp.async.bulk.wait_group"]),
+        (matmul, "sm_100", _BLACKWELL),
+        (attention, "sm_100", _BLACKWELL),
         (attention, "sm_80", _CP_ASYNC),
         (attention, "sm_90", _HOPPER),
         (softmax, "sm_80", ["bar.sync"]),
         (softmax, "sm_90", ["bar.sync"]),
     ],
 )
-def test_deleting_synchronisation_is_caught(kernels, monkeypatch, launch, target, needed):
-    ptx, error = intercept(monkeypatch, functools.partial(launch, kernels, f"sim:{target}"))
+def test_deleting_synchronisation_is_caught(monkeypatch, launch, target, needed):
+    ptx, error = intercept(monkeypatch, functools.partial(launch, f"sim:{target}"))
     assert_caught(ptx, error, 1e-3, *needed, source="kernels.py")

@@ -6,10 +6,7 @@ import dataclasses
 
 from tilewright import ir
 from tilewright.analysis.runs import padded
-from tilewright.gpu.indexing import to_source
 from tilewright.gpu.layout import Layout, axes_of, log2
-from tilewright.gpu.ops import Buffer, Mma, SharedLoad, SharedStore, View
-from tilewright.gpu.shared_layout import SharedLayout, panels
 from tilewright.gpu.target import Fragment, GpuTarget, MmaAtom
 from tilewright.ir import Builder, Value
 
@@ -21,9 +18,15 @@ def choose_atom(dot: ir.Dot, target: GpuTarget, warps: int) -> MmaAtom | None:
         if atom.dtypes != (dot.a.dtype, dot.b.dtype) or (atom.tf32 and dot.precision != "tf32"):
             continue
         *batch, m, n = map(padded, dot.acc.shape)
-        if not atom.is_async or (not batch and warps >= atom.warps and m >= atom.m * atom.warps and n >= atom.n):
+        if not atom.is_async or (not batch and warps >= atom.warps and m >= atom.rows and n >= atom.n):
             return atom
     return None
+
+
+def reading_along(axis: int, atom: MmaAtom, target: GpuTarget) -> MmaAtom:
+    """Among the atoms that differ only in how they spread B, one whose threads hold neighbours along `axis`."""
+    kin = [other for other in target.atoms if dataclasses.replace(other, name=atom.name, b=atom.b) == atom]
+    return next((other for other in kin if other.b.elements and other.b.elements[0][max(axis, -2)] == 1), atom)
 
 
 def legalise_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
@@ -73,7 +76,8 @@ def accumulator_layout(shape: ir.Shape, atom: MmaAtom | None, lanes: int, warps:
         order = columns[:3] + rows[:2] + batch + rows[2:3] + columns[3:4] + rows[3:] + columns[4:] + [0] * 12
         return Layout(shape, tuple(order[: log2(lanes)]), tuple(order[log2(lanes) : log2(lanes * warps)]))
     rows, columns = axes.bits(-2)[log2(atom.m) :], axes.bits(-1)[log2(NARROWEST_SPLIT if atom.is_async else atom.n) :]
-    chosen = batch[: log2(warps)]
+    chosen = [axes.index(row, 0) for row in atom.warp_rows] or batch[: log2(warps)]
+    rows = [bit for bit in rows if bit not in chosen]
     while len(chosen) < log2(warps):
         if rows and (
             by_rows or atom.is_async or len(rows) + log2(atom.m) >= len(columns) + log2(atom.n) or not columns
@@ -94,111 +98,3 @@ def operand_layout(acc: Layout, shape: ir.Shape, fragment: Fragment | None, summ
 
     layout = acc.mapped(shape, move)
     return layout if fragment is None else fragment_layout(shape, fragment, layout.warps)
-
-
-# ---- Operands
-
-
-def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
-    """Turns each dot into an `Mma`. An operand that is not in shared memory yet is stored where it is computed."""
-    homes = {value: block for block in _blocks(kernel.body) for value in _defined(block)}
-    stores: dict[Value, dict[int, SharedStore]] = {}
-
-    def place(operand: Value, atom: MmaAtom | None, summed_axis: int) -> tuple[Value | None, View]:
-        root, chain = _behind_views(operand)
-        if isinstance(root.op, SharedLoad):
-            view = dataclasses.replace(root.op.view, layout=_through(root.op.view.layout, chain))
-            if _readable(view.layout, atom, summed_axis):
-                return root.op.slot, view
-        natural = root.op.view.layout.inner_axis if isinstance(root.op, SharedLoad) else _contiguous_axis(root)
-        for inner_axis in (natural, *range(len(root.shape))):
-            layout = panels(root.shape, root.dtype.size, inner_axis)
-            if _readable(_through(layout, chain), atom, summed_axis):
-                break
-        store = SharedStore(root, View(Buffer(layout.size), layout), span=root.op and root.op.span)
-        store = stores.setdefault(root, {}).setdefault(inner_axis, store)
-        return None, View(store.view.buffer, _through(layout, chain))
-
-    for block in _blocks(kernel.body):
-        for at, dot in enumerate(block.ops):
-            if not isinstance(dot, ir.Dot):
-                continue
-            atom = choose_atom(dot, target, warps)
-            in_registers = atom is not None and _stays_in_registers(dot.a, atom, homes[dot.a] is block)
-            a_slot, a_view = (None, None) if in_registers else place(dot.a, atom, -1)
-            b_slot, b_view = place(dot.b, atom, -2)
-            a, dtypes = dot.a if in_registers else None, (dot.a.dtype, dot.b.dtype)
-            mma = Mma(dot.acc, a, a_slot, b_slot, a_view, b_view, dtypes, atom, results=dot.results, span=dot.span)
-            block.ops[at] = dot.result.op = mma
-            kernel.remark(dot, "dot", f"{atom or 'multiply-adds'}, A from {'registers' if a else 'shared memory'}")
-    for block in _blocks(kernel.body):
-        ops: list[ir.Op] = [store for arg in block.args for store in stores.get(arg, {}).values()]
-        for op in block.ops:
-            ops += [op, *(store for result in op.results for store in stores.get(result, {}).values())]
-        block.ops = ops
-
-
-def _blocks(body: ir.Block) -> list[ir.Block]:
-    return [body, *(block for op in body.walk() for block in op.blocks)]
-
-
-def _defined(block: ir.Block) -> list[Value]:
-    return [*block.args, *(result for op in block.ops for result in op.results)]
-
-
-def _behind_views(value: Value) -> tuple[Value, list[ir.Op]]:
-    chain: list[ir.Op] = []
-    while isinstance(value.op, ir.Permute) or (
-        isinstance(value.op, ir.Reshape) and value.op.keeps_axes and value.op.x.shape
-    ):
-        chain.insert(0, value.op)
-        value = value.op.x
-    return value, chain
-
-
-def _through(layout: SharedLayout, chain: list[ir.Op]) -> SharedLayout:
-    for op in chain:
-        move = to_source(op)
-        assert move is not None
-        layout = layout.viewed(op.result.shape, move)
-    return layout
-
-
-def _readable(layout: SharedLayout, atom: MmaAtom | None, summed_axis: int) -> bool:
-    if atom is None or not atom.is_async:
-        return True
-    return layout.width >= 32 and (atom.either_major or layout.inner_axis == summed_axis % len(layout.shape))
-
-
-def _contiguous_axis(value: Value) -> int:
-    """The axis along which the threads that compute `value` probably hold neighbours."""
-    for _ in range(32):
-        if isinstance(value.op, ir.BoxLoad):
-            units = [
-                axis for axis, s in enumerate(value.op.strides) if s and isinstance(s.op, ir.Const) and s.op.value == 1
-            ]
-            return units[-1] if units else len(value.shape) - 1
-        if isinstance(value.op, SharedLoad):
-            return value.op.view.layout.inner_axis
-        if not isinstance(value.op, ir.Elementwise):
-            break
-        value = next((x for x in value.op.operands if not isinstance(x.op, ir.Broadcast | ir.Const)), value)
-    return len(value.shape) - 1
-
-
-def _stays_in_registers(a: Value, atom: MmaAtom, computed_beside: bool) -> bool:
-    """A goes through registers if it is computed there just before, or cannot be read from where it lies."""
-    root, chain = _behind_views(a)
-    if isinstance(root.op, SharedLoad):
-        return not _readable(_through(root.op.view.layout, chain), atom, -1)
-    if not computed_beside or any(isinstance(op, ir.Permute) for op in chain):
-        return False
-    pending, seen = [root], {root}
-    while pending:
-        op = pending.pop().op
-        if isinstance(op, ir.Dot | Mma | SharedLoad):
-            return True
-        if isinstance(op, ir.Elementwise | ir.Reshape | ir.Concat):
-            pending += [x for x in op.operands if x not in seen]
-            seen.update(op.operands)
-    return False

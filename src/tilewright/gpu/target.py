@@ -32,9 +32,15 @@ class MmaAtom:
     warps: int = 1  # how many work together, on consecutive rows; more than one read shared memory, asynchronously
     either_major: bool = True  # may an operand in shared memory be contiguous along M or N, and not only along K?
     tf32: bool = False
+    warp_rows: tuple[int, ...] = ()  # the row that each bit of those warps' number selects, if they are not consecutive
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def rows(self) -> int:
+        """Of all the warps that work together."""
+        return 2 * max(self.warp_rows) if self.warp_rows else self.m * self.warps
 
     @property
     def is_async(self) -> bool:

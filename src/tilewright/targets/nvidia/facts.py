@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 
@@ -11,11 +12,12 @@ from tilewright.ir import DType, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, u8
 
 # Compute capability: (KiB of shared memory for one block, the first PTX version that knows it)
 GENERATIONS = {
-    70: (96, 63), 75: (64, 65), 80: (163, 70), 86: (99, 71), 87: (163, 74), 89: (99, 81), 90: (227, 80),
+    70: (96, 64), 75: (64, 65), 80: (163, 70), 86: (99, 71), 87: (163, 74), 89: (99, 81), 90: (227, 80),
     100: (227, 86), 103: (227, 88), 110: (227, 90), 120: (99, 87), 121: (99, 88),
 }  # fmt: skip
 
 PTX_TYPES = {f16: "f16", bf16: "bf16", f32: "tf32", f64: "f64", i8: "s8", u8: "u8", f8e4m3: "e4m3", f8e5m2: "e5m2"}
+_PRODUCT_BARRIER_BYTES = 2048  # tcgen05's mbarriers take an aligned KiB in each of two resident blocks
 _FP8_PAIRS = list(itertools.product((f8e4m3, f8e5m2), repeat=2))
 
 
@@ -32,6 +34,22 @@ def _atom(a: DType, b: DType, m: int, k: int, warps: int = 1) -> MmaAtom:
     acc = Fragment(((0, 1), *more_m), ((0, 2), (0, 4), *quads))
     name = f"wgmma.m64k{k}" if warps > 1 else f"mma.m{m}n8k{k}"
     return MmaAtom(f"{name}.{PTX_TYPES[a]}", (a, b), m, 8, k, left, right, acc, warps, a.bits == 16, a is f32)
+
+
+def _volta_atom(b_layout: str) -> MmaAtom:
+    """m8n8k4 makes four products, each in two quads. Bits 2 and 3 of the lane put them side by side as one of 16x16."""
+    left = Fragment(((0, 1), (0, 2)), ((1, 0), (2, 0), (8, 0), (0, 0), (4, 0)))
+    along_k, along_n = ((1, 0), (2, 0)), ((0, 1), (0, 2))
+    held, in_quad = (along_k, along_n) if b_layout == "col" else (along_n, along_k)
+    right = Fragment(held, (*in_quad, (0, 0), (0, 8), (0, 4)))
+    acc = Fragment(((0, 1), (2, 0), (0, 4)), ((1, 0), (0, 2), (8, 0), (0, 8), (4, 0)))
+    return MmaAtom(f"mma.m8n8k4.{b_layout}.f16", (f16, f16), 16, 16, 4, left, right, acc)
+
+
+def mma_shape(atom: MmaAtom) -> str:
+    """How mma.sync spells the atom's shape and layouts."""
+    _, shape, *b_layout, _ = atom.name.split(".")
+    return f"{shape}.row.{b_layout[0] if b_layout else 'col'}"
 
 
 def capability_of(name: str) -> int:
@@ -59,5 +77,23 @@ def target_named(name: str) -> GpuTarget:
         atoms.append(_atom(f64, f64, 8, 4))
     elif capability == 75:
         atoms += [_atom(f16, f16, 16, 8), _atom(i8, i8, 8, 16), _atom(u8, u8, 8, 16)]
+    else:
+        atoms += [_volta_atom("col"), _volta_atom("row")]
     shared_bytes = GENERATIONS[capability][0] << 10
     return GpuTarget(name, 32, shared_bytes, tuple(atoms), async_copy=capability >= 80, roles=capability >= 90)
+
+
+@functools.cache
+def with_tensor_memory(target: GpuTarget) -> GpuTarget | None:
+    """The target with tcgen05's atoms first, if it has them. A warp reaches only its own 32 lanes of tensor memory."""
+    capability = capability_of(target.name)
+    if not 100 <= capability < 120:
+        return None
+    dtypes = (f16, bf16, f32, i8, u8) if capability == 100 else (f16, bf16, f32)
+    atoms = []
+    for rows, (a, b) in itertools.product((128, 64), [(dtype, dtype) for dtype in dtypes] + _FP8_PAIRS):
+        atom = _atom(a, b, 16, 256 // a.bits, warps=4)
+        name = f"tcgen05.m{rows}k{atom.k}.{PTX_TYPES[a]}"
+        atoms.append(dataclasses.replace(atom, name=name, n=16, warp_rows=(rows // 4, rows // 2)))
+    shared_bytes = target.shared_bytes - _PRODUCT_BARRIER_BYTES
+    return dataclasses.replace(target, atoms=(*atoms, *target.atoms), shared_bytes=shared_bytes)

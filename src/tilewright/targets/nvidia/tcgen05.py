@@ -1,0 +1,241 @@
+"""Blackwell's matrix instruction, which one thread issues for the whole tile and which sums in tensor memory.
+
+Warps read and write tensor memory in the shapes 16x256b and 16x128b, whose fragments are those of mma.sync's
+accumulator and A operand, so everything around a dot is the same code as on Hopper.
+
+Every product starts with a barrier, after which all stores to its areas have landed and all loads from them are over.
+Product n then commits to mbarrier n mod R of a ring. R is more than any wait leaves unfinished, so no thread can still
+be waiting for a phase of an mbarrier when the one after it completes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from tilewright import ir
+from tilewright.gpu.allocate import align
+from tilewright.gpu.emit import products
+from tilewright.gpu.emit.threads import Threads, Tile, lowers
+from tilewright.gpu.emit.words import to_words
+from tilewright.gpu.layout import Layout, axes_of, log2
+from tilewright.gpu.ops import View
+from tilewright.gpu.pipeline import Plan, plan_kernel
+from tilewright.gpu.target import GpuTarget
+from tilewright.ir import Value
+from tilewright.llvm.emitter import Emitter, Reg
+from tilewright.targets.binary import Options
+from tilewright.targets.nvidia.facts import with_tensor_memory
+from tilewright.targets.nvidia.hopper import Hopper
+from tilewright.targets.nvidia.ptx import asm, operands
+from tilewright.targets.nvidia.tensor_memory import (
+    COLUMNS,
+    LANES,
+    Area,
+    TensorLoad,
+    TensorMma,
+    TensorStore,
+    TensorWait,
+    place_in_tensor_memory,
+)
+
+WIDEST_N = 256
+_WIDEST_TRANSFER = 64  # columns in one tcgen05.ld or st, which is 32 registers
+
+# PTX manual, "Shared memory descriptor" and "Instruction descriptor".
+_SWIZZLE_CODES = {128: 2, 64: 4, 32: 6}
+_DESCRIPTOR_VERSION = 1 << 46
+_KINDS = {
+    ir.f16: ("f16", 0),
+    ir.bf16: ("f16", 1),
+    ir.f32: ("tf32", 2),
+    ir.f8e4m3: ("f8f6f4", 0),
+    ir.f8e5m2: ("f8f6f4", 1),
+    ir.u8: ("i8", 0),
+    ir.i8: ("i8", 1),
+}
+
+
+@dataclasses.dataclass
+class TensorPlan(Plan):
+    columns: int = 0  # of tensor memory. A block that finds too few free waits until another has finished.
+
+
+def plan_with_tensor_memory(
+    kernel: ir.Kernel, target: GpuTarget, options: Options, stages: dict[str, str] | None
+) -> Plan:
+    """A `TensorPlan` if the target has tcgen05 and the kernel's dots suit it, and otherwise the usual plan."""
+    richer = with_tensor_memory(target)
+    if richer is None or not any(isinstance(op, ir.Dot) for op in kernel.walk()):
+        return plan_kernel(kernel, target, options, stages)
+    plan = plan_kernel(kernel.clone(), richer, options, stages)
+    columns = place_in_tensor_memory(plan.consumer)
+    if columns > COLUMNS:
+        kernel.remark(None, "dot", f"no tcgen05: the tiles need more than {COLUMNS} columns", declined=True)
+        return plan_kernel(kernel, target, options, stages)
+    if not columns:
+        return plan
+    plan.consumer.kernel.remark(None, "dot", f"{columns} columns of tensor memory")
+    if stages is not None:
+        stages["in tensor memory"] = ir.to_text(plan.consumer.kernel)
+    return TensorPlan(**vars(plan), columns=columns)
+
+
+class Blackwell(Hopper):
+    lowerings = dict(Hopper.lowerings)  # noqa: RUF012
+
+    def __init__(self, out: Emitter, target: GpuTarget, fuse: bool, plan: TensorPlan) -> None:
+        super().__init__(out, target, fuse, plan)
+        self.columns, ops = plan.columns, list(plan.consumer.kernel.walk())
+        self.ring = 1 << max(op.pending for op in ops if isinstance(op, TensorWait)).bit_length()
+        out.declare(f"@tilewright_products = internal addrspace(3) global [{self.ring + 1} x i64] undef, align 8")
+        self.barriers = out.pure("i32", "ptrtoint ptr addrspace(3) @tilewright_products to i32")
+        self.issued = out.alloca("i32", 4)
+        self.first_column = out.i32(0)
+        tiles = [
+            (op.value if isinstance(op, TensorStore) else op.result, op.area)
+            for op in ops
+            if isinstance(op, TensorStore | TensorLoad)
+        ]
+        # If no two warps ever touch the same lanes, a store cannot overtake another warp's load.
+        self.warps_share_lanes = plan.consumer.warps > 4 and any(
+            [area.offset(*axes_of(value.shape).coordinates(b)) for b in plan.consumer.layouts[value].warps[2:]]
+            != [16 << 16]
+            for value, area in tiles
+        )
+
+    @contextlib.contextmanager
+    def around_role(self, t: Threads) -> Iterator[None]:
+        """The consumers hold their tensor memory for as long as they run."""
+        if t.role is not self.plan.consumer:
+            yield
+            return
+        out, mailbox = self.out, self.barriers + 8 * self.ring
+        with out.when(out.icmp("eq", self.warp, 0)):
+            asm(out, f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {self.columns};", mailbox)
+            asm(out, "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+            with out.when(self.elect()):
+                for at in range(self.ring):
+                    asm(out, f"mbarrier.init.shared::cta.b64 [$0+{8 * at}], 1;", self.barriers)
+                asm(out, "fence.mbarrier_init.release.cluster;")
+        _meet(t)
+        self.first_column = self.load_shared(mailbox, 0, ["i32"])[0]
+        out.store(out.i32(0), self.issued, 4)
+        yield
+        _meet(t)
+        with out.when(out.icmp("eq", self.warp, 0)):
+            asm(out, f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {self.columns};", self.first_column)
+
+    def barrier_of(self, product: Reg) -> Reg:
+        return self.barriers + (product & self.ring - 1) * 8
+
+    def wait_for(self, product: Reg) -> None:
+        """A number below zero has the parity of the phase before the first, which counts as complete."""
+        text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
+        asm(self.out, text, self.barrier_of(product), product >> log2(self.ring) & 1)
+
+
+def _blackwell_of(t: Threads) -> Blackwell:
+    assert isinstance(t.gpu, Blackwell)
+    return t.gpu
+
+
+def _meet(t: Threads) -> None:
+    asm(t.out, "tcgen05.fence::before_thread_sync;")
+    t.barrier()
+    asm(t.out, "tcgen05.fence::after_thread_sync;")
+
+
+def _transfers(t: Threads, area: Area, layout: Layout, is_operand: bool) -> Iterator[tuple[str, Reg, list[int]]]:
+    """Cuts a warp's part of a tile into runs of 16 rows. Gives each one's shape, address and registers."""
+    gpu, axes, atom = _blackwell_of(t), layout.axes, area.atom
+    own = t.linear([area.offset(*axes.coordinates(basis)) for basis in layout.warps], gpu.warp)
+    if is_operand:
+        width, shape, members = atom.k, "16x128b.x2", products.elements_of(layout, atom.a)
+    else:
+        splits = [column for basis in layout.warps if (column := axes.coordinate(basis, 1))]
+        width, fragment = min(axes.extents[1], _WIDEST_TRANSFER, *splits), products.elements_of(layout, atom.acc)
+        shape = f"16x256b.x{width // 8}"
+        members = [axes.index(0, column) | member for column in range(0, width, 8) for member in fragment]
+    for head in layout.registers:
+        if not head & max(members):
+            address = gpu.first_column + own + (area.first + area.offset(*axes.coordinates(head)))
+            yield shape, address, [head | member for member in members]
+
+
+@lowers(TensorStore, table=Blackwell.lowerings)
+def _store(t: Threads, op: TensorStore) -> None:
+    layout, tile = t.layout(op.value), t.tiles[op.value]
+    if _blackwell_of(t).warps_share_lanes:
+        _meet(t)
+    for shape, address, registers in _transfers(t, op.area, layout, op.is_operand):
+        words = to_words(t.out, [tile.get(register, tile[registers[0]]) for register in registers])
+        text = f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {operands(1, len(words))};"
+        asm(t.out, text, address, *words, when=t.owns(layout))
+    asm(t.out, "tcgen05.wait::st.sync.aligned;")
+
+
+@lowers(TensorLoad, table=Blackwell.lowerings)
+def _load(t: Threads, op: TensorLoad) -> None:
+    layout = t.layout(op.result)
+    loaded: Tile = {}
+    for shape, address, registers in _transfers(t, op.area, layout, False):
+        text = f"tcgen05.ld.sync.aligned.{shape}.b32 {operands(0, len(registers))}, [${len(registers)}];"
+        loaded.update(
+            zip(registers, asm(t.out, text, address, results=[t.type(op.result)] * len(registers)), strict=True)
+        )
+    asm(t.out, "tcgen05.wait::ld.sync.aligned;")
+    t.tiles[op.result] = {register: loaded[register] for register in layout.registers}
+
+
+def _descriptor(t: Threads, view: View, slot: Value | None, summed_axis: int, *element: int) -> Reg:
+    """For the part of an operand that begins at `element`."""
+    shared, axes = view.layout, axes_of(view.layout.shape)
+    next_panel = axes.extents[summed_axis] * shared.width if shared.inner_axis != summed_axis else 16
+    low = (products.place_of(t, view, slot).start >> 4) + (shared.offset(axes.index(*element)) >> 4 | next_panel << 12)
+    high = 8 * shared.width >> 4 << 32 | _DESCRIPTOR_VERSION | _SWIZZLE_CODES[shared.width] << 61
+    return t.out.resize(low, 64) | high
+
+
+def _instruction_descriptor(op: TensorMma, n: int) -> int:
+    (_, a_format), (_, b_format) = (_KINDS[dtype] for dtype in op.dtypes)
+    a_transposed, b_transposed = isinstance(op.a, View) and op.a.layout.inner_axis == 0, op.b.layout.inner_axis == 1
+    formats = (2 if op.dtypes[0].is_int else 1) << 4 | a_format << 7 | b_format << 10
+    return formats | a_transposed << 15 | b_transposed << 16 | n >> 3 << 17 | op.sums.atom.rows >> 4 << 24
+
+
+@lowers(TensorMma, table=Blackwell.lowerings)
+def _multiply(t: Threads, op: TensorMma) -> None:
+    gpu, out, atom = _blackwell_of(t), t.out, op.sums.atom
+    (rows, columns), depth, number = op.sums.type.shape, op.b.layout.shape[0], out.load("i32", gpu.issued, 4)
+    opcode = f"tcgen05.mma.cta_group::1.kind::{_KINDS[op.dtypes[0]][0]}"
+
+    def address(area: Area, row: int, column: int) -> Reg:
+        return gpu.first_column + (area.first + area.offset(row, column))
+
+    def issue(m: int, n: int, k: int) -> None:
+        in_shared = isinstance(op.a, View)
+        a = _descriptor(t, op.a, op.a_slot, 1, m, k) if isinstance(op.a, View) else address(op.a, m, k)
+        b = _descriptor(t, op.b, op.b_slot, 0, k, n)
+        shape = _instruction_descriptor(op, min(align(columns - n, atom.n), WIDEST_N))
+        text = f"{opcode} [$0], {'$1' if in_shared else '[$1]'}, $2, $3, $4;"
+        asm(out, text, address(op.sums, m, n), a, b, out.i32(shape), out.const("i1", op.accumulates or k > 0))
+
+    _meet(t)
+    with out.when(out.icmp("eq", gpu.warp, 0)), out.when(gpu.elect()):
+        for k in range(0, depth, atom.k):
+            for m in range(0, rows, LANES):
+                for n in range(0, columns, WIDEST_N):
+                    issue(m, n, k)
+        gpu.wait_for(number - gpu.ring)  # somebody must have seen each phase complete before the next arrival
+        asm(out, "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", gpu.barrier_of(number))
+    gpu.warp_barrier()
+    out.store(number + 1, gpu.issued, 4)
+
+
+@lowers(TensorWait, table=Blackwell.lowerings)
+def _wait(t: Threads, op: TensorWait) -> None:
+    gpu = _blackwell_of(t)
+    gpu.wait_for(t.out.load("i32", gpu.issued, 4) - (op.pending + 1))
+    asm(t.out, "tcgen05.fence::after_thread_sync;")

@@ -1,0 +1,177 @@
+"""Moves the accumulators of a planned kernel into Blackwell's tensor memory.
+
+The shared passes treat tcgen05 like any asynchronous atom: an `Mma` takes a tile and gives one, which nothing may look
+at before its `MmaWait`. Here those unfinished tiles stop being values and become areas of tensor memory:
+
+    sum = for (...) carrying acc = init:            tensor_store init -> area
+        next = mma acc, a, b                        for (...):
+        mma_wait pending=1                 ->           tensor_mma a, b -> area
+        yield next                                      tensor_wait pending=1
+    result = mma_wait sum, pending=0                tensor_wait pending=0
+                                                    result = tensor_load area
+
+So a loop that only accumulates never brings its sum to registers. An A operand in registers gets an area too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from tilewright import ir
+from tilewright.analysis.ranges import constant
+from tilewright.gpu.layout import axes_of
+from tilewright.gpu.ops import Mma, MmaWait, View
+from tilewright.gpu.pipeline import Role
+from tilewright.gpu.target import MmaAtom
+from tilewright.ir import Effect, Op, Type, Value
+from tilewright.ir.core import op
+from tilewright.passes.dead_code import keep_carried
+
+LANES, COLUMNS, FEWEST_COLUMNS = 128, 512, 32  # a column has 32 bits in each lane
+
+
+@dataclasses.dataclass(eq=False)
+class Area:
+    """A matrix in tensor memory: a row to a lane, and each further 128 rows in further columns."""
+
+    type: Type
+    atom: MmaAtom
+    first: int = 0  # column
+
+    def __str__(self) -> str:
+        return f"columns[{self.first}:{self.first + self.columns}]"
+
+    @property
+    def _width(self) -> int:
+        return axes_of(self.type.shape).extents[1] * self.type.element.size // 4
+
+    @property
+    def columns(self) -> int:
+        return max(self._width * -(-axes_of(self.type.shape).extents[0] // LANES), FEWEST_COLUMNS)
+
+    def offset(self, row: int, column: int) -> int:
+        """The lane is in the upper half of an address. A matrix of 64 rows has 16 in each warp's 32 lanes."""
+        lane = row % LANES if self.atom.rows == LANES else row // 16 * 32 + row % 16
+        return lane << 16 | row // LANES * self._width + column * self.type.element.size // 4
+
+
+@op("tensor_store", Effect.WRITE)
+class TensorStore(Op):
+    value: Value
+    area: Area
+    is_operand: bool  # it has the fragments of A, and not those of an accumulator
+
+
+@op("tensor_load", Effect.READ)
+class TensorLoad(Op):
+    area: Area
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.area.type]
+
+
+@op("tensor_mma", Effect.WRITE)
+class TensorMma(Op):
+    """Starts a product that is added to `sums`, or replaces them."""
+
+    a_slot: Value | None
+    b_slot: Value | None
+    a: View | Area
+    b: View
+    sums: Area
+    dtypes: tuple[ir.DType, ir.DType]
+    accumulates: bool
+
+
+@op("tensor_wait", Effect.WRITE)
+class TensorWait(Op):
+    """Waits until at most `pending` products are unfinished."""
+
+    pending: int
+
+
+def place_in_tensor_memory(role: Role) -> int:
+    """Rewrites the role's asynchronous products. Gives the columns to allocate, which may be more than there are."""
+    rewriter = _Rewriter()
+    rewriter.rewrite(role.kernel.body)
+    live: list[Area] = []
+    end = 0
+    for area, (start, _) in rewriter.lives.items():
+        live = sorted((other for other in live if rewriter.lives[other][1] >= start), key=lambda other: other.first)
+        for other in live:
+            if area.first + area.columns > other.first:
+                area.first = max(area.first, other.first + other.columns)
+        live.append(area)
+        end = max(end, area.first + area.columns)
+    return end and 1 << (end - 1).bit_length()
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.homes: dict[Value, Area] = {}
+        self.lives: dict[Area, list[int]] = {}  # first and last position, in the order of the first
+        self.flying: list[TensorMma] = []
+        self.position = 0
+
+    def use(self, area: Area) -> Area:
+        self.lives.setdefault(area, [self.position] * 2)[1] = self.position
+        return area
+
+    def rewrite(self, block: ir.Block) -> None:
+        ops, block.ops = block.ops, []
+        for each in ops:
+            self.position += 1
+            if isinstance(each, Mma) and each.is_async:
+                block.ops += self.product(each)
+            elif isinstance(each, MmaWait):
+                block.ops += self.wait(each)
+            elif isinstance(each, ir.For):
+                block.ops += self.loop(each)
+            else:
+                for inner in each.blocks:
+                    self.rewrite(inner)
+                block.ops.append(each)
+
+    def product(self, mma: Mma) -> list[Op]:
+        assert mma.atom is not None
+        stores: list[Op] = []
+        continues, sums = mma.acc in self.homes, self.homes.get(mma.acc) or Area(mma.acc.type, mma.atom)
+        accumulates = continues or constant(mma.acc) != 0
+        if accumulates and not continues:
+            stores.append(TensorStore(mma.acc, sums, False, span=mma.span))
+        self.homes[mma.result] = self.use(sums)
+        a: View | Area | None = mma.a_view
+        if mma.a is not None:
+            a = self.use(Area(mma.a.type, mma.atom))
+            stores.append(TensorStore(mma.a, a, True, span=mma.span))
+        assert a is not None
+        self.flying.append(
+            TensorMma(mma.a_slot, mma.b_slot, a, mma.b_view, sums, mma.dtypes, accumulates, span=mma.span)
+        )
+        return [*stores, self.flying[-1]]
+
+    def wait(self, wait: MmaWait) -> list[Op]:
+        for mma in self.flying:
+            self.use(mma.sums)
+            if isinstance(mma.a, Area):
+                self.use(mma.a)
+        del self.flying[: max(len(self.flying) - wait.pending, 0)]
+        ops: list[Op] = [TensorWait(wait.pending, span=wait.span)]
+        for value, result in zip(wait.values, wait.results, strict=True):
+            result.op = TensorLoad(self.use(self.homes[value]), results=(result,), span=wait.span)
+            ops.append(result.op)
+        return ops
+
+    def loop(self, loop: ir.For) -> list[Op]:
+        """A sum that is still unfinished at the end of a trip stays where it is."""
+        stores: list[Op] = []
+        for init, carried, following, result in zip(
+            loop.inits, loop.carried, loop.body.yields, loop.results, strict=True
+        ):
+            if isinstance(following.op, Mma) and following.op.atom and following.op.is_async:
+                area = self.homes[carried] = self.homes[result] = self.use(Area(init.type, following.op.atom))
+                stores.append(TensorStore(init, area, False, span=loop.span))
+        self.rewrite(loop.body)
+        keep_carried(loop, [result not in self.homes for result in loop.results])
+        return [*stores, loop]
