@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("errors", "kernels", "language", "runtime", "testing")
+_SUBMODULES = ("aot", "errors", "kernels", "language", "runtime", "testing")
 _NAMES = {
+    "aot": ("compile",),
     "compat": ("alias_triton",),
     "errors": (
         *("CompilationError", "CompileTimeAssertionFailure", "InternalError", "KernelError", "LaunchError"),
@@ -25,7 +26,7 @@ _NAMES = {
     "language.function": ("constexpr_function",),
     "runtime": (
         *("ASTSource", "CompiledKernel", "Config", "GPUTarget", "JITFunction", "KernelInterface", "MockTensor"),
-        *("TensorDescriptor", "TensorWrapper", "autotune", "compile", "heuristics", "reinterpret", "set_allocator"),
+        *("TensorDescriptor", "TensorWrapper", "autotune", "heuristics", "reinterpret", "set_allocator"),
     ),
     "runtime.arithmetic": ("cdiv", "next_power_of_2"),
     "runtime.jit": ("jit",),
@@ -34,9 +35,10 @@ _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = sorted([*_SUBMODULES, *_HOMES])
 
 if TYPE_CHECKING:
+    from tilewright.aot import compile as compile
     from tilewright.compat import alias_triton as alias_triton
     from tilewright.errors import *  # noqa: F403
-    from tilewright.runtime import *  # noqa: F403
+    from tilewright.runtime import *  # type: ignore[assignment]  # noqa: F403
     from tilewright.runtime.arithmetic import cdiv as cdiv
     from tilewright.runtime.arithmetic import next_power_of_2 as next_power_of_2
     from tilewright.runtime.jit import jit as jit

@@ -1,0 +1,152 @@
+/* The few parts of the CUDA driver API (12.0 or later) that are used here, so that no toolkit is needed to build. */
+typedef struct {
+    _Alignas(64) unsigned char bytes[128];
+} TensorMap;
+
+typedef struct {
+    int id;
+    _Alignas(8) int value[16];
+} LaunchAttribute;
+
+typedef struct {
+    unsigned grid[3], block[3], shared_bytes;
+    struct CUstream_st *stream;
+    LaunchAttribute *attributes;
+    unsigned attribute_count;
+} LaunchConfig;
+
+int cuGetErrorString(int status, const char **text);
+int cuCtxGetId(void *context, unsigned long long *id);
+int cuCtxGetDevice(int *device);
+int cuDeviceGetAttribute(int *value, int attribute, int device);
+int cuMemAlloc_v2(uint64_t *address, size_t size);
+int cuModuleLoadDataEx(void **module, const void *image, unsigned options, int *keys, void **values);
+int cuModuleGetFunction(void **function, void *module, const char *name);
+int cuFuncSetAttribute(void *function, int attribute, int value);
+int cuLaunchKernelEx(const LaunchConfig *config, void *function, void **parameters, void **extra);
+int cuTensorMapEncodeTiled(TensorMap *map, int type, uint32_t rank, void *address, const uint64_t *extents,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                           int swizzle, int l2_promotion, int fill);
+
+enum { MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
+enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, COOPERATIVE = 2, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+enum { L2_PROMOTION_128_BYTES = 2, MOST_AXES = 5, MOST_BLOCKS_ACROSS = 65535 };
+
+#define TRY(call)                                                                                                      \
+    do {                                                                                                               \
+        int status_ = (call);                                                                                          \
+        if (status_) return status_;                                                                                   \
+    } while (0)
+
+/* A variant in one context. It stays for as long as the context does, since a captured graph may hold it. */
+typedef struct Loaded {
+    struct Loaded *next;
+    unsigned long long context;
+    void *function;
+    int multiprocessors, major, spare_shared_bytes;
+    uint64_t spare_memory; /* where the tensor map of an empty array points, for it must have an address */
+} Loaded;
+
+typedef struct {
+    const char *symbol;
+    const unsigned char *cubin, *ptx;
+    int threads, shared_bytes, spare_shared_bytes, resident_blocks, has_maps, cooperative, dependent;
+    Loaded *_Atomic loaded;
+} Variant;
+
+/* The arguments of a tensor map, innermost axis first. */
+typedef struct {
+    int type, swizzle;
+    uint32_t rank, box[MOST_AXES];
+    uint64_t address, extents[MOST_AXES], strides[MOST_AXES];
+} MapRecipe;
+
+static int load_here(const Variant *variant, Loaded *here) {
+    int device, shared_limit;
+    void *module;
+    TRY(cuCtxGetDevice(&device));
+    TRY(cuDeviceGetAttribute(&here->multiprocessors, MULTIPROCESSOR_COUNT, device));
+    TRY(cuDeviceGetAttribute(&here->major, COMPUTE_CAPABILITY_MAJOR, device));
+    TRY(cuDeviceGetAttribute(&shared_limit, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device));
+    if (variant->shared_bytes > shared_limit) return TILEWRIGHT_WRONG_DEVICE;
+    if (variant->shared_bytes + variant->spare_shared_bytes <= shared_limit)
+        here->spare_shared_bytes = variant->spare_shared_bytes;
+    /* A newer card, or an older driver, refuses the cubin and assembles the PTX. */
+    if (!variant->cubin || cuModuleLoadDataEx(&module, variant->cubin, 0, NULL, NULL))
+        TRY(cuModuleLoadDataEx(&module, variant->ptx, 0, NULL, NULL));
+    TRY(cuModuleGetFunction(&here->function, module, variant->symbol));
+    int shared_bytes = variant->shared_bytes + here->spare_shared_bytes;
+    TRY(cuFuncSetAttribute(here->function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes));
+    return variant->has_maps ? cuMemAlloc_v2(&here->spare_memory, 256) : 0;
+}
+
+/* Two threads that come first together may both load the variant, which is harmless. */
+static int load(Variant *variant, Loaded **found) {
+    Loaded here = {0};
+    TRY(cuCtxGetId(NULL, &here.context));
+    for (*found = atomic_load(&variant->loaded); *found; *found = (*found)->next)
+        if ((*found)->context == here.context) return 0;
+    TRY(load_here(variant, &here));
+    if (!(*found = malloc(sizeof here))) return TILEWRIGHT_NO_RESOURCES;
+    **found = here;
+    while (!atomic_compare_exchange_weak(&variant->loaded, &(*found)->next, *found)) continue;
+    return 0;
+}
+
+static int prepare(Variant *variant) {
+    Loaded *here;
+    return load(variant, &here);
+}
+
+static int encode(TensorMap *map, const MapRecipe *recipe, const Loaded *here) {
+    static const uint32_t steps[MOST_AXES] = {1, 1, 1, 1, 1};
+    uint64_t extents[MOST_AXES];
+    for (uint32_t axis = 0; axis < recipe->rank; axis++) {
+        int64_t extent = (int64_t)recipe->extents[axis];
+        extents[axis] = extent < 1 ? 1 : extent > INT32_MAX ? INT32_MAX : (uint64_t)extent;
+    }
+    void *address = (void *)(uintptr_t)(recipe->address ? recipe->address : here->spare_memory);
+    return cuTensorMapEncodeTiled(map, recipe->type, recipe->rank, address, extents, recipe->strides, recipe->box, steps,
+                                  0, recipe->swizzle, L2_PROMOTION_128_BYTES, 0);
+}
+
+/* A kernel takes its arguments, then its tensor maps, and then, if it is persistent, the grid that it stands in for. */
+static int launch(Variant *variant, struct CUstream_st *stream, const int64_t grid[3], uint64_t *slots, int slot_count,
+                  const MapRecipe *recipes, int map_count) {
+    if (grid[0] < 0 || grid[1] < 0 || grid[2] < 0) return TILEWRIGHT_BAD_GRID;
+    if (grid[0] > INT32_MAX || grid[1] > MOST_BLOCKS_ACROSS || grid[2] > MOST_BLOCKS_ACROSS) return TILEWRIGHT_BAD_GRID;
+    int64_t blocks = grid[0] * grid[1] * grid[2];
+    if (variant->resident_blocks && blocks > INT32_MAX) return TILEWRIGHT_BAD_GRID;
+    if (!blocks) return 0;
+    Loaded *here;
+    TRY(load(variant, &here));
+
+    TensorMap maps[MOST_MAPS + 1];
+    void *parameters[MOST_SLOTS + MOST_MAPS + 3], **next = parameters;
+    int32_t extents[3] = {(int32_t)grid[0], (int32_t)grid[1], (int32_t)grid[2]};
+    for (int at = 0; at < slot_count; at++) *next++ = &slots[at];
+    for (int at = 0; at < map_count; at++) {
+        TRY(encode(&maps[at], &recipes[at], here));
+        *next++ = &maps[at];
+    }
+
+    LaunchAttribute attributes[2] = {{0}};
+    LaunchConfig config = {{1, 1, 1}, {(unsigned)variant->threads, 1, 1}, 0, stream, attributes, 0};
+    if (variant->resident_blocks) {
+        blocks = grid_min(blocks, (int64_t)here->multiprocessors * variant->resident_blocks);
+        config.grid[0] = (unsigned)blocks;
+        for (int axis = 0; axis < 3; axis++) *next++ = &extents[axis];
+    } else {
+        for (int axis = 0; axis < 3; axis++) config.grid[axis] = (unsigned)grid[axis];
+    }
+    config.shared_bytes = (unsigned)(variant->shared_bytes + (blocks <= here->multiprocessors ? here->spare_shared_bytes : 0));
+    if (variant->cooperative) attributes[config.attribute_count++] = (LaunchAttribute){COOPERATIVE, {1}};
+    if (variant->dependent && here->major >= 9)
+        attributes[config.attribute_count++] = (LaunchAttribute){PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    return cuLaunchKernelEx(&config, here->function, parameters, NULL);
+}
+
+static const char *describe(int status) {
+    const char *text = NULL;
+    return status > 0 && !cuGetErrorString(status, &text) && text ? text : describe_status(status);
+}
