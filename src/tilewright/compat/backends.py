@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
+import runpy
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import tilewright
 from tilewright import runtime, targets
-from tilewright.runtime import cache, options
+from tilewright.compat import pytorch
+from tilewright.runtime import cache, environment, options, source
 from tilewright.runtime.driver import CpuDriver, CudaDriver, DriverBase
 
 
@@ -17,7 +22,10 @@ class BaseBackend:
         self.target, self._name = target, options.target_name(target)
 
     def hash(self) -> str:
-        return cache.digest(self._name, targets.toolchain(self._name))
+        pytorch.check_version()  # every torch.compile asks for this before it generates code
+        return cache.digest(
+            self._name, targets.toolchain(self._name), environment.host_target(), environment.gpu_target()
+        )
 
     def parse_options(self, given: Mapping[str, Any]) -> types.SimpleNamespace:
         """An object with one attribute for each launch option."""
@@ -27,11 +35,62 @@ class BaseBackend:
         return types.SimpleNamespace(**{name: values[name] for name in sorted(options.OPTION_NAMES)})
 
 
+class NvidiaDriver(CudaDriver):
+    @staticmethod
+    def is_active() -> bool:
+        """Compile workers ask too. They are forked from a process that has used CUDA, and so must not touch it."""
+        torch = sys.modules.get("torch")
+        return CudaDriver.is_active() if torch is None else torch.cuda.is_available() and not torch.version.hip
+
+
 class Backend(NamedTuple):
     compiler: type[BaseBackend]
     driver: type[DriverBase]
 
 
-backends = {"nvidia": Backend(BaseBackend, CudaDriver), "cpu": Backend(BaseBackend, CpuDriver)}
+backends = {"nvidia": Backend(BaseBackend, NvidiaDriver), "cpu": Backend(BaseBackend, CpuDriver)}
 make_backend = BaseBackend
-compile = runtime.compile
+
+
+def triton_key() -> str:
+    """The compiler's identity. Inductor asks just before it forks workers, which inherit what is done here."""
+    runtime.driver.set_active(runtime.driver.active)
+    if pytorch.is_worker_pool():
+        for module in "frontend", "passes", "analysis.effects", "language.extra":
+            importlib.import_module(f"tilewright.{module}")
+        targets.preload(options.target_name(runtime.driver.active.get_current_target()))
+    return cache.triton_key()
+
+
+class GeneratedSource(runtime.ASTSource):
+    """A kernel of Inductor's, compiled for the usual case: arrays that do not overlap, and sizes that are not negative.
+
+    A launch that breaks these promises compiles a more careful variant. By then the function has often come from a
+    worker, without its globals, so that variant is made from the function's file.
+    """
+
+    @classmethod
+    def promising(cls, plain: runtime.ASTSource) -> GeneratedSource:
+        attrs = dict(plain.attrs)
+        for at, name in enumerate(plain.fn.arg_names):
+            kind = str(plain.signature.get(name))
+            if kind.startswith(("*", "tensordesc", "i")) and kind != "i1":
+                promise = source.NON_NEGATIVE if kind.startswith("i") else source.DISJOINT
+                attrs[at,] = [*attrs.get((at,), ()), [promise, True]]
+        return cls(plain.fn, plain.signature, plain.constants, attrs)
+
+    def with_arguments(self, descriptions: Mapping[str, Any]) -> runtime.ASTSource:
+        function = self.fn
+        if function.__globals__ is None:
+            function = runpy.run_path(function.file, run_name=function.__module__)[function.__name__].fn
+        return runtime.ASTSource.from_descriptions(function, descriptions)
+
+
+def compile(src: Any, target: Any = None, options: Any = None, **more: Any) -> runtime.CompiledKernel:
+    """Compiles for `target`, which need not be present, or by default for the current device."""
+    if isinstance(src, runtime.ASTSource) and pytorch.is_generated(src.fn):
+        src = GeneratedSource.promising(src)
+        # Inductor names the device's own target. The user's choice of another holds as it does for any launch.
+        is_host = getattr(target, "backend", None) == "cpu"
+        target = (environment.host_target() if is_host else environment.gpu_target()) or target
+    return tilewright.compile(src, target, options, **more) if more else runtime.compile(src, target, options)

@@ -7,10 +7,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tilewright.errors import LaunchError
+from tilewright.errors import LaunchError, UnsupportedError
 from tilewright.language import dtypes
 from tilewright.language.function import KernelParam
-from tilewright.runtime import JITFunction, cache, environment, source, specialize
+from tilewright.runtime import JITFunction, cache, driver, environment, source, specialize
 
 _DTYPES = [value for value in vars(dtypes).values() if type(value) is dtypes.dtype]
 # From the names that NumPy, PyTorch and the language have for a type, to its name in a signature.
@@ -35,6 +35,29 @@ def mangle_type(value: Any) -> Any:
     holder: Any = type("Holder", (), {"params": [param]})
     described = specialize.specialize(holder, {param.name: value}).descriptions
     return specialize.map_leaves(source._spell, described[param.name])
+
+
+# Operations per multiprocessor and cycle, a multiply-add counting two, for each compute capability up to the next one
+# listed: dense f16 on tensor cores, and f32 on the ordinary ones.
+_RATES = {70: (1024, 128), 80: (2048, 128), 86: (1024, 256), 90: (4096, 256), 100: (8192, 256), 120: (1024, 256)}
+
+
+def _peak_tflops(on_tensor_cores: bool, element: Any, clock_rate: float, device: int | None) -> float:
+    capability = driver.active.get_current_target().arch
+    if not isinstance(capability, int):
+        raise UnsupportedError("peak rates are known only for NVIDIA GPUs")
+    tensor, plain = _RATES[max(known for known in _RATES if known <= capability)]
+    rate = (tensor * 2 if on_tensor_cores else plain * 4) / element.itemsize
+    return driver.active.get_device_properties(device)["multiprocessor_count"] * rate * clock_rate * 1e-9
+
+
+def get_max_tensorcore_tflops(dtype: Any, clock_rate: float, device: int | None = None) -> float:
+    """A rough peak, at a clock of `clock_rate` kHz. Inductor uses it to guess what limits a kernel."""
+    return _peak_tflops(True, dtype, clock_rate, device)
+
+
+def get_max_simd_tflops(dtype: Any, clock_rate: float, device: int | None = None) -> float:
+    return _peak_tflops(False, dtype, clock_rate, device)
 
 
 class InterpretedFunction(JITFunction):

@@ -43,15 +43,16 @@ VIEWS: dict[str, tuple[str, ...]] = {
     "triton.runtime": ("runtime", _RUN_ERRORS),
     "triton.runtime._allocation": ("runtime: set_allocator", "compat.internals: NullAllocator"),
     "triton.runtime.autotuner": ("runtime.autotuner", "runtime: JITFunction KernelInterface"),
-    "triton.runtime.cache": ("runtime.cache: triton_key", "compat.internals: FileCacheManager get_cache_manager"),
+    "triton.runtime.cache": ("compat.backends: triton_key", "compat.internals: FileCacheManager get_cache_manager"),
     "triton.runtime.driver": ("runtime.driver: DriverConfig driver",),
     "triton.runtime.errors": (_RUN_ERRORS,),
     "triton.runtime.interpreter": ("compat.internals: InterpretedFunction",),
     "triton.runtime.jit": ("runtime.jit", "compat.internals: mangle_type type_canonicalisation_dict"),
+    "triton.testing": ("testing", "compat.internals: get_max_simd_tflops get_max_tensorcore_tflops"),
     "triton.tools": (),
     "triton.tools.tensor_descriptor": ("runtime: TensorDescriptor",),
 }
-SHARED = {"triton.language": "language", "triton.knobs": "compat.knobs", "triton.testing": "testing"}
+SHARED = {"triton.language": "language", "triton.knobs": "compat.knobs"}
 
 
 def version() -> str:
@@ -69,7 +70,7 @@ class View(ModuleType):
             module, _, listed = entry.partition(":")
             for item in listed.split() or _ours(module).__all__:
                 name, _, original = item.partition("=")
-                if module or name not in ("errors", "kernels", "runtime"):
+                if module or name not in tilewright._SUBMODULES:
                     homes[name] = module, original or name
         return homes
 

@@ -1,5 +1,146 @@
-"""All contact with PyTorch's private names."""
+"""All contact with PyTorch's private names.
+
+Inductor drives the alias as it drives Triton, and is left to do so. Three of its functions are replaced, because they
+reach past Triton's interface:
+
+- finding which arguments a user's kernel writes, which it does by walking Triton's MLIR;
+- copying a user's kernel into generated code, which keeps only those globals that Triton can read;
+- saving a cubin for C++ to launch, which assumes Triton's parameters and thread count.
+
+Its static launcher makes the same assumption. That one is used only for a cubin in Triton's cache, where none is put.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from tilewright.compat.watching import after_import
+from tilewright.errors import UnsupportedError
+
+TESTED_VERSIONS = "2.11 and 2.13"
+
+_USER_KERNELS = "torch._higher_order_ops.triton_kernel_wrap"
+_WRAPPER = "torch._inductor.codegen.wrapper"
+_LAUNCHING = "torch._inductor.runtime.triton_heuristics"
+_BINDINGS = "torch._inductor.runtime.triton_compat"
+_GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
+_WORKER_POOL = "torch/_inductor/compile_worker/__main__.py"
+
+# What must be there, replaced or not.
+_NEEDED = {
+    _USER_KERNELS: ("generate_ttir", "ttir_to_functions", "Op", "Param", "Intermediate"),
+    _WRAPPER: ("user_defined_triton_kernel_transitive_closure_source_code",),
+    _LAUNCHING: ("CachingAutotuner.save_gpu_kernel",),
+}
 
 
 def install() -> None:
-    return None
+    """Arranges for the replacements, whether PyTorch is imported before, later or never."""
+    if getattr(sys.modules.get(_BINDINGS), "HAS_TRITON", True) is False:
+        problem = "torch.compile was loaded before alias_triton() and found no Triton, so it will not use Tilewright"
+        warnings.warn(problem, RuntimeWarning, stacklevel=3)
+    for name, replace in (_USER_KERNELS, _replace_analysis), (_WRAPPER, _replace_copying), (_LAUNCHING, _guard_saving):
+        after_import(name, functools.partial(_if_as_expected, replace))
+
+
+def _if_as_expected(replace: Callable[[Any], None], module: ModuleType) -> None:
+    if not _missing(module.__name__):  # otherwise `check_version` speaks up, and only if torch.compile is used
+        replace(module)
+
+
+def _missing(module: str) -> list[str]:
+    try:
+        found = importlib.import_module(module)
+    except ImportError:
+        return [module]
+    missing = []
+    for path in _NEEDED[module]:
+        try:
+            operator.attrgetter(path)(found)
+        except AttributeError:
+            missing.append(f"{module}.{path}")
+    return missing
+
+
+def check_version() -> None:
+    if "torch._inductor" in sys.modules and (missing := [name for module in _NEEDED for name in _missing(module)]):
+        raise UnsupportedError(
+            f"Tilewright cannot serve torch.compile in PyTorch {sys.modules['torch'].__version__}, "
+            f"which has no {', '.join(missing)}",
+            hint=f"PyTorch {TESTED_VERSIONS} are known to work; kernels launched outside torch.compile work with any",
+        )
+
+
+def is_generated(function: Any) -> bool:
+    """Is this kernel in a file that Inductor wrote? Such a file defines one kernel and can be run again."""
+    return str(function.__module__).startswith(_GENERATED_MODULES)
+
+
+def is_worker_pool() -> bool:
+    """Is this the process from which Inductor forks its compile workers?"""
+    return str(getattr(sys.modules.get("__main__"), "__file__", "")).endswith(_WORKER_POOL)
+
+
+def _replace_analysis(module: Any) -> None:
+    def generate_ttir(kernel: Any, kwargs: Mapping[str, Any], descriptors: Mapping[str, Any]) -> tuple[Any, list[str]]:
+        from tilewright.compat.accesses import accesses
+
+        found = accesses(kernel, {name: _stand_in(value, descriptors.get(name)) for name, value in kwargs.items()})
+        return found, found.parameters
+
+    def ttir_to_functions(found: Any) -> dict[str, dict[Any, list[Any]]]:
+        nothing = module.Intermediate(-1)
+        # Each store is told twice. Told once, Inductor would take it for the only one, and fuse later work into it.
+        uses = [("tt.load", name) for name in found.reads] + [("tt.store", name) for name in found.writes] * 2
+        ops = [module.Op(op, None, [module.Param(found.parameters.index(name))], nothing) for op, name in uses]
+        return {found.kernel_name: {nothing: ops}}
+
+    module.generate_ttir, module.ttir_to_functions = generate_ttir, ttir_to_functions
+
+
+def _stand_in(value: Any, descriptor: Any) -> Any:
+    """Something that compiles as this traced value will."""
+    import sympy
+    import torch
+
+    from tilewright import runtime
+    from tilewright.compat.accesses import Unknown
+
+    inductors = sys.modules.get("torch._inductor.ir")
+    if isinstance(value, torch.Tensor) or (inductors and isinstance(value, inductors.IRNode)):
+        array = runtime.MockTensor(value.dtype)
+        if not descriptor:
+            return array
+        _, (block_shape,) = descriptor
+        return runtime.TensorDescriptor(array, block_shape, [*[16] * (len(block_shape) - 1), 1], block_shape)
+    if isinstance(value, sympy.Basic):
+        kind = int if value.is_integer else float if isinstance(value, sympy.Expr) else bool
+        return kind(value) if not value.free_symbols else Unknown(kind)
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return Unknown(kinds[type(value)]) if type(value) in kinds else value
+
+
+def _replace_copying(module: Any) -> None:
+    def copy(kernel: Any, epilogue_fusion: tuple[Any, str] | None = None) -> str:
+        from tilewright.compat.standalone import standalone_source
+
+        return standalone_source(kernel, epilogue_fusion[1] if epilogue_fusion else kernel.src)
+
+    module.user_defined_triton_kernel_transitive_closure_source_code = copy
+
+
+def _guard_saving(module: Any) -> None:
+    def refuse(autotuner: Any, *args: Any, **kwargs: Any) -> None:
+        raise UnsupportedError(
+            "AOTInductor and cpp_wrapper launch kernels from C++ in Triton's way, which Tilewright's do not follow",
+            hint="use torch.compile without cpp_wrapper, or build kernels ahead of time with `tilewright compile`",
+        )
+
+    module.CachingAutotuner.save_gpu_kernel = module.CachingAutotuner.save_cpu_kernel = refuse

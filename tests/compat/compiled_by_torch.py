@@ -1,0 +1,241 @@
+"""Cases for torch.compile. They need the alias, so test_torch_compile.py runs them in a process of their own:
+
+    pytest -p tilewright.compat.pytest_plugin tests/compat/compiled_by_torch.py
+
+KERNEL_DEVICE=cuda runs them on a GPU.
+"""
+
+import collections
+import logging
+import os
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+import triton.language.extra.libdevice as device_maths
+import user_helpers
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.utils import run_and_get_code
+from triton.language import constexpr, float32, sigmoid
+from triton.language.extra.libdevice import rsqrt
+
+import tilewright
+from tilewright.runtime import CompiledKernel
+
+DEVICE = os.environ.get("KERNEL_DEVICE", "cpu")
+on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def launched(monkeypatch, caplog):
+    """Counts the first launch of each kernel by Tilewright, by name. Later ones do not pass through Python."""
+    names, launch = collections.Counter(), CompiledKernel.launch
+
+    def counting(kernel, *args):
+        names[kernel.name] += 1
+        launch(kernel, *args)
+
+    monkeypatch.setattr(CompiledKernel, "launch", counting)
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "handlers", [caplog.handler])
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with config.patch(cpu_backend="triton", compile_threads=1):
+        yield names
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+
+
+def randn(*shape, **kwargs):
+    return torch.randn(*shape, device=DEVICE, **kwargs)
+
+
+def gradients(model, x):
+    model.zero_grad()
+    (out := model(x)).square().mean().backward()
+    return [out.detach().clone(), *(parameter.grad.clone() for parameter in model.parameters())]
+
+
+def small_model():
+    nn = torch.nn
+    return nn.Sequential(nn.Embedding(50, 24), nn.LayerNorm(24), nn.Linear(24, 40), nn.GELU(), nn.LogSoftmax(-1)).to(
+        DEVICE
+    )
+
+
+def test_a_model_trains_as_it_does_eagerly(launched):
+    model, tokens = small_model(), torch.randint(50, (3, 7), device=DEVICE)
+    expected = gradients(model, tokens)
+    torch.testing.assert_close(gradients(torch.compile(model, fullgraph=True), tokens), expected)
+    assert len(launched) >= 4 and all(name.startswith("triton_") for name in launched)
+    assert any("backward" in name for name in launched)
+
+
+def test_one_compilation_serves_all_shapes(launched):
+    def function(x):
+        return (x.softmax(1) * x.shape[0]).cumsum(0)
+
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+    compiled(randn(5, 33))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape in (7, 19), (16, 48), (3, 2):
+            torch.testing.assert_close(compiled(x := randn(*shape)), function(x))
+    assert launched
+
+
+def test_a_warm_cache_compiles_nothing(launched, monkeypatch):
+    def function(x):
+        return (x.sin() + 3).amax(0)
+
+    torch.compile(function)(x := randn(9, 20))
+    torch._dynamo.reset()
+    torch._inductor.utils.clear_caches()
+    launched.clear()
+    monkeypatch.setattr(tilewright.runtime.compiler, "lower", None)
+    torch.testing.assert_close(torch.compile(function)(x), function(x))
+    assert launched
+
+
+@triton.jit
+def shift(source, destination, n, BLOCK: tl.constexpr):
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(destination + at, tl.load(source + at, at < n) + 1, at < n)
+
+
+def test_kernels_come_back_from_compile_workers(launched, monkeypatch):
+    def function(x, y):
+        shift[(1,)](x, y, 64, 64)
+        return y.tanh().sum()
+
+    with config.patch(compile_threads=2):
+        AsyncCompile.wait_pool_ready()
+        with monkeypatch.context() as patch:
+            patch.setattr(tilewright.runtime.compiler, "lower", None)  # this process cannot compile
+            x, y = randn(64), randn(64)
+            torch.testing.assert_close(torch.compile(function)(x, y), (x + 1).tanh().sum())
+        assert launched["shift"]
+
+        # The worker assumed that the arrays were apart.
+        cache = torch._inductor.codecache.PyCodeCache
+        wrapper = next(module for module in reversed(cache.modules) if hasattr(module, "shift_0"))
+        assert wrapper.shift_0.fn.__globals__ is None
+        both = torch.arange(80.0, device=DEVICE)
+        stream = torch.cuda.current_stream().cuda_stream if DEVICE == "cuda" else 0
+        wrapper.shift_0.run(both, both[16:], 64, 1, 1, 1, stream=stream)
+        assert both[16:].tolist() == list(range(1, 65))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32] if DEVICE == "cpu" else [torch.float32, torch.float16])
+def test_max_autotune_compiles_its_templates(launched, dtype):
+    def function(a, b):
+        return (a @ b).relu()
+
+    a, b = (torch.randint(-3, 4, shape, device=DEVICE).to(dtype) for shape in ((72, 136), (136, 88)))
+    # Inductor writes invalid Python when it times an epilogue on the CPU.
+    few = {"test_configs.max_mm_configs": 2, "benchmark_epilogue_fusion": False} if DEVICE == "cpu" else {}
+    with config.patch({"max_autotune": True, "max_autotune_gemm_backends": "TRITON", **few}):
+        assert torch.equal(torch.compile(function)(a, b), function(a, b))
+    assert any(name.startswith("triton_tem") for name in launched)
+
+
+@on_a_gpu
+def test_cuda_graphs_replay_our_kernels(launched):
+    model = small_model()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        tokens = torch.randint(50, (3, 7), device=DEVICE)
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(gradients(compiled, tokens), gradients(model, tokens))
+    assert launched and torch._inductor.cudagraph_trees.get_manager(0, False).roots
+
+
+SCALE, STEP = 0.5, tl.constexpr(2)
+
+
+@triton.jit
+def stepped(x):
+    return x + STEP
+
+
+def kernel_with_a_closure(offset):
+    @triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32}, num_warps=2)], key=["n"])
+    @triton.jit
+    def many_globals(x, out, n, BLOCK: constexpr, KIND: constexpr = float32):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        value = tl.load(x + at, at < n).to(KIND)
+        value = rsqrt(sigmoid(value)) * SCALE + device_maths.tanh(value) + triton.cdiv(n, 7) + offset
+        tl.store(out + at, user_helpers.stepped(stepped(value)), at < n)
+
+    return many_globals
+
+
+def test_a_users_kernel_brings_its_globals_along(launched):
+    kernel = kernel_with_a_closure(3)
+
+    def function(x):
+        out, n = torch.empty_like(x), x.numel()
+        kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x * 2, out, n, KIND=float32)
+        return out - 1
+
+    x = randn(50)
+    expected = (2 * x).sigmoid().rsqrt() * 0.5 + (2 * x).tanh() + 8 + 3 + 2 + 100 - 1
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, dynamic=True)(x), expected)
+    assert launched["many_globals"]
+
+
+@triton.jit
+def choosy(a, b, c, d, table, FIRST: tl.constexpr):
+    at = tl.arange(0, 8)
+    tl.store((a if FIRST else b) + tl.load(table + at), tl.load(c + at))
+    tl.atomic_add(d, 1.0)
+
+
+def written_by(kernel, **constants):
+    arguments = {name: randn(8) for name in "abcd"} | {"table": torch.arange(8, device=DEVICE)} | constants
+    if hasattr(triton_kernel_wrap, "identify_mutated_tensors"):
+        return set(triton_kernel_wrap.identify_mutated_tensors(kernel, arguments, {}))
+    return {dep.name for dep in triton_kernel_wrap.identify_accessed_tensors(kernel, arguments, {}).read_writes.writes}
+
+
+def test_torch_is_told_exactly_what_is_written():
+    assert written_by(choosy, FIRST=True) == {"a", "d"}
+    assert written_by(choosy, FIRST=False, num_warps=2) == {"b", "d"}
+    either = triton.autotune([triton.Config({"FIRST": first}) for first in (True, False)], key=[])(choosy)
+    assert written_by(either) == {"a", "b", "d"}
+
+
+def test_an_input_that_is_only_read_is_not_copied(launched):
+    def function(x):
+        out = torch.empty_like(x)
+        shift[(1,)](x, out, x.numel(), 32)
+        return out, x
+
+    (out, _), (code,) = run_and_get_code(torch.compile(function, fullgraph=True), x := randn(40))
+    assert torch.equal(out, x + 1) and list(launched) == ["shift"] and "copy_" not in code
+
+
+def test_a_triton_op_is_traced_into(launched):
+    @torch.library.triton_op("compat_test::increment", mutates_args=())
+    def increment(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        torch.library.wrap_triton(shift)[(1,)](x, out, x.numel(), BLOCK=triton.next_power_of_2(20))
+        return out
+
+    x = randn(20)
+    assert torch.equal(increment(x), x + 1)
+    assert torch.equal(torch.compile(lambda x: increment(x) * 2, fullgraph=True)(x), (x + 1) * 2)
+
+
+def test_a_bad_index_is_reported():
+    if DEVICE != "cpu":
+        pytest.skip("a failed assertion ends a GPU's context")
+    with pytest.raises(tilewright.KernelError, match="index out of bounds"):
+        torch.compile(lambda x, at: x[at] + 1)(randn(8), torch.tensor([1, 8]))
+
+
+def test_a_version_that_has_moved_a_name_is_refused(monkeypatch):
+    monkeypatch.delattr(triton_kernel_wrap, "ttir_to_functions")
+    with pytest.raises(tilewright.UnsupportedError, match=r"PyTorch 2\..* has no .*\.ttir_to_functions"):
+        triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()).hash()
