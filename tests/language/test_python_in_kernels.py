@@ -144,6 +144,12 @@ def test_kernels_and_constexpr_functions_see_the_target():
         assert len(ops(kernel, ir.Store)) == stores
 
 
+@pytest.mark.parametrize(("limit", "operands"), [(None, ir.f8e5m2), (32, ir.f16), (0, ir.f16)])
+def test_a_limit_on_imprecise_sums_widens_8_bit_operands(limit, operands):
+    kernel = build("x = tl.zeros((32, 32), tl.float8e5)\ntl.dot(x, x, max_num_imprecise_acc=LIMIT)", LIMIT=limit)
+    assert [dot.a.dtype for dot in ops(kernel, ir.Dot)] == [operands]
+
+
 def test_a_hint_whose_result_is_dropped_still_applies():
     (store,) = ops(build("k = n + 1\ntl.multiple_of(k, 48)\ntl.store(p, k)", p="*i32", n="i32"), ir.Store)
     assert store.value.op.amounts == (16,)

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright import ir
 from tilewright.errors import CompilationError
 from tilewright.language import dtypes
-from tilewright.language.arguments import as_dtype, as_flag, choose
+from tilewright.language.arguments import as_dtype, as_flag, as_int, choose
 from tilewright.language.builtin import builtin
 from tilewright.language.context import Context
 from tilewright.language.conversion import broadcast, constant, convert, reinterpret, reshaped, to_tensor
@@ -115,7 +115,9 @@ def dot(
         raise CompilationError(f"the accumulator must be {dtypes.block_type(allowed[0], shape)}, not {describe(acc)}")
     elif asked in allowed and asked is not acc.dtype:
         raise CompilationError(f"the accumulator is {acc.dtype}, but `out_dtype` is {asked}")
-    if a.dtype.is_fp8() and (acc.dtype is float16 or {a.dtype, b.dtype} & set(dtypes.EMULATED_FLOATS)):
+    # Tensor cores add 8-bit products with fewer bits than float32 has. A limit on that is met by not doing it at all.
+    limited = max_num_imprecise_acc is not None and as_int(max_num_imprecise_acc, "the limit") <= a.shape[-1]
+    if a.dtype.is_fp8() and (limited or acc.dtype is float16 or {a.dtype, b.dtype} & set(dtypes.EMULATED_FLOATS)):
         a, b = convert(a, float16), convert(b, float16)
     if a.dtype is not float32 or precision == "ieee":
         return _product(a, b, acc)
