@@ -8,6 +8,8 @@ KERNEL_DEVICE=cuda runs them on a GPU.
 import collections
 import logging
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,6 +97,19 @@ def test_a_warm_cache_compiles_nothing(launched, monkeypatch):
     monkeypatch.setattr(tilewright.runtime.compiler, "lower", None)
     torch.testing.assert_close(torch.compile(function)(x), function(x))
     assert launched
+
+
+def test_ranks_on_different_gpus_share_their_kernels(monkeypatch):
+    torch.compile(lambda x: x.cos() * 5)(randn(12))
+    cache = torch._inductor.codecache.PyCodeCache
+    texts = [Path(module.__file__).read_text() for module in reversed(cache.modules)]
+    text = next(text for text in texts if "tl_math.cos" in text and "async_compile" not in text)
+    monkeypatch.setattr(tilewright.runtime.compiler, "lower", None)
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    other = cache.load(re.sub(r"index=\w+", "index=3", text))
+    (tuner,) = (value for name, value in vars(other).items() if name.startswith("triton_poi"))
+    tuner.precompile(warm_cache_only=True)
+    assert tuner.compile_results and tuner.triton_meta["device"] == 3
 
 
 @triton.jit

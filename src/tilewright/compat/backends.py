@@ -71,6 +71,7 @@ class GeneratedSource(runtime.ASTSource):
 
     @classmethod
     def promising(cls, plain: runtime.ASTSource) -> GeneratedSource:
+        _name_after_the_kernel(plain.fn)
         attrs = dict(plain.attrs)
         for at, name in enumerate(plain.fn.arg_names):
             kind = str(plain.signature.get(name))
@@ -80,10 +81,22 @@ class GeneratedSource(runtime.ASTSource):
         return cls(plain.fn, plain.signature, plain.constants, attrs)
 
     def with_arguments(self, descriptions: Mapping[str, Any]) -> runtime.ASTSource:
-        function = self.fn
+        function: Any = self.fn
         if function.__globals__ is None:
-            function = runpy.run_path(function.file, run_name=function.__module__)[function.__name__].fn
+            function = runpy.run_path(function.generated_file, run_name=function.__module__)[function.__name__].fn
+            _name_after_the_kernel(function)
         return runtime.ASTSource.from_descriptions(function, descriptions)
+
+
+def _name_after_the_kernel(kernel: Any) -> None:
+    """A file's name is part of a cache key, and Inductor's are hashes of text that includes the GPU's number."""
+    if hasattr(kernel, "generated_file"):
+        return
+    path, name = kernel.file, f"<inductor>/{kernel.__name__}.py"
+    for function in kernel, *kernel.__globals__.values():
+        if isinstance(function, runtime.JITFunction) and function.file == path:
+            function.file, function.source = name, dataclasses.replace(function.source, file=name)
+    kernel.generated_file = path
 
 
 def compile(src: Any, target: Any = None, options: Any = None, **more: Any) -> runtime.CompiledKernel:

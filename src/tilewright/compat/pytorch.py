@@ -1,13 +1,14 @@
 """All contact with PyTorch's private names.
 
 Inductor drives the alias as it drives Triton, and is left to do so. Three of its functions are replaced, because they
-reach past Triton's interface:
+reach past Triton's interface, and one is narrowed:
 
 - finding which arguments a user's kernel writes, which it does by walking Triton's MLIR;
 - copying a user's kernel into generated code, which keeps only those globals that Triton can read;
-- saving a cubin for C++ to launch, which assumes Triton's parameters and thread count.
+- saving a cubin for C++ to launch, which assumes Triton's parameters and thread count;
+- choosing a cache folder, which it does for each GPU, so that the ranks of a job would each compile every kernel.
 
-Its static launcher makes the same assumption. That one is used only for a cubin in Triton's cache, where none is put.
+Its static launcher also assumes Triton's parameters. It is used only for a cubin in Triton's cache, where none is put.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ _WORKER_POOL = "torch/_inductor/compile_worker/__main__.py"
 _NEEDED = {
     _USER_KERNELS: ("generate_ttir", "ttir_to_functions", "Op", "Param", "Intermediate"),
     _WRAPPER: ("user_defined_triton_kernel_transitive_closure_source_code",),
-    _LAUNCHING: ("CachingAutotuner.save_gpu_kernel",),
+    _LAUNCHING: ("CachingAutotuner.save_gpu_kernel", "triton_cache_dir"),
 }
 
 
@@ -46,7 +47,7 @@ def install() -> None:
     if getattr(sys.modules.get(_BINDINGS), "HAS_TRITON", True) is False:
         problem = "torch.compile was loaded before alias_triton() and found no Triton, so it will not use Tilewright"
         warnings.warn(problem, RuntimeWarning, stacklevel=3)
-    for name, replace in (_USER_KERNELS, _replace_analysis), (_WRAPPER, _replace_copying), (_LAUNCHING, _guard_saving):
+    for name, replace in (_USER_KERNELS, _replace_analysis), (_WRAPPER, _replace_copying), (_LAUNCHING, _adapt_launch):
         after_import(name, functools.partial(_if_as_expected, replace))
 
 
@@ -136,7 +137,7 @@ def _replace_copying(module: Any) -> None:
     module.user_defined_triton_kernel_transitive_closure_source_code = copy
 
 
-def _guard_saving(module: Any) -> None:
+def _adapt_launch(module: Any) -> None:
     def refuse(autotuner: Any, *args: Any, **kwargs: Any) -> None:
         raise UnsupportedError(
             "AOTInductor and cpp_wrapper launch kernels from C++ in Triton's way, which Tilewright's do not follow",
@@ -144,3 +145,5 @@ def _guard_saving(module: Any) -> None:
         )
 
     module.CachingAutotuner.save_gpu_kernel = module.CachingAutotuner.save_cpu_kernel = refuse
+    folder_for = module.triton_cache_dir
+    module.triton_cache_dir = lambda device: folder_for(0)
