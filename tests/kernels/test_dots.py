@@ -268,3 +268,19 @@ def test_an_accumulator_is_also_an_operand(launch, t, d):
     launch(linear_attention, 1, q, k, v, out, 4, t, d)
     updates[1] = 0
     same(out, wide(q) @ (updates.cumsum(0) - updates))
+
+
+@tw.jit
+def ring_of_columns(a, b, c, n, T: tl.constexpr):
+    t, total = tl.arange(0, T), tl.zeros((T, T), tl.float32)
+    for step in range(3):
+        columns = (step * T + t) % 128
+        total += tl.dot(tl.load(a + t[:, None] * 128 + columns[None, :]), get(b + step * T * T, (T, T)))
+    tl.store(c + t[:, None] * 80 + t[None, :], total, mask=t[None, :] < n)
+
+
+def test_the_summed_axis_wraps_and_rows_end_between_vectors(launch):
+    a, b, c = whole((64, 128), f16), whole((192, 64), f16, seed=1), blank((64, 80), f16)
+    launch(ring_of_columns, 1, a, b, c, 50, 64)
+    same(c[:, :50], (wide(a)[:, np.arange(192) % 128] @ b)[:, :50])
+    same(c[:, 50:], -99)

@@ -175,6 +175,21 @@ def test_conversions(launch, dtype):
 
 
 @tw.jit
+def square_remainders(x, out):
+    i = tl.arange(0, 2)
+    small = (tl.cat(tl.load(x + i), tl.load(x + 2 + i), dim=0) % 15).to(out.dtype.element_ty)
+    tl.store(out + tl.arange(0, 4), small * small, mask=tl.arange(0, 4) >= 2)
+
+
+@each("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_integers_known_to_be_small_become_floats(launch, dtype):
+    """They are converted in pairs, and here half of each pair is never stored."""
+    out = blank(4, dtype)
+    launch(square_remainders, 1, np.int32([1, 2, -29, 18]), out)
+    same(out, [-99, -99, 196, 9])
+
+
+@tw.jit
 def narrow(x, out, ROUNDING: tl.constexpr):
     i = tl.arange(0, 1024)
     tl.store(out + i, tl.load(x + i).to(out.dtype.element_ty, fp_downcast_rounding=ROUNDING))

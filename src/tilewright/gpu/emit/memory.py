@@ -20,7 +20,9 @@ class _Box:
 
     def __init__(self, t: Threads, op: ir.BoxAccess) -> None:
         self.t, self.op, self.layout, self.unit = t, op, t.layout(op), op.pointer.pointee.size
-        self.axes, self.axis = self.layout.axes, t.runs.contiguous_axis(op) or 0
+        # A copy's axis was chosen before it was moved out of its trip, where more was known of its indices.
+        self.axis = op.view.layout.inner_axis if isinstance(op, CopyIn) else t.runs.contiguous_axis(op) or 0
+        self.axes = self.layout.axes
         self.to_pointer = projection(op.shape, op.pointer.shape)
         self.to_mask = projection(op.shape, op.mask.shape if op.mask else ())
         self.mask = _voted(t, op.mask, self.layout.projected(op.mask.shape)) if op.mask else {}
