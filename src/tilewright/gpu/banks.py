@@ -1,9 +1,9 @@
-"""Fits the swizzle of each operand in shared memory to the threads that write and read it.
+"""Fits the swizzle of each tile in shared memory to the threads that write and read it.
 
 `panels` permutes the 16-byte pieces of a row by the row's low bits, which suits a reader whose neighbouring lanes take
-neighbouring rows. Where only threads touch a buffer, any permutation will do. Offsets are linear over bits, so the lanes
-that are served together are free of conflicts exactly if their offsets stay independent when cut down to the bits that
-choose a bank. For each higher bit of the offset, this searches for what to XOR into the piece's number.
+neighbouring rows. Where only threads touch a buffer, any permutation will do. Offsets are linear over bits, so the
+lanes that are served together are free of conflicts exactly if their offsets stay independent when cut down to the bits
+that choose a bank. For each higher bit of the offset, this searches for what to XOR into the piece's number.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tilewright.gpu.dots import operand_layout
 from tilewright.gpu.layout import Layout, bits_in, log2
-from tilewright.gpu.ops import Buffer, Mma, SharedStore, View, views_of
+from tilewright.gpu.ops import Buffer, Convert, Mma, SharedStore, View, views_of
 from tilewright.gpu.pipeline import Role
 from tilewright.gpu.shared_layout import BANK_ROW, WIDEST, SharedLayout
 
@@ -44,11 +44,16 @@ def spread_over_banks(role: Role, wide_reads: Sequence[int] = ()) -> None:
         elif isinstance(op, Mma):
             for view, layout in _operands(op, role.layouts[op]):
                 phases.setdefault(view.buffer, []).append(_phase(layout, view.layout, wide_reads))
+    for op, scratch in role.scratch.items():
+        if isinstance(op, Convert) and (exchange := scratch.exchange):
+            sides = (role.layouts[op.x], ()), (role.layouts[op.result], wide_reads)
+            twist = _best_twist([_phase(layout, exchange.shared, wide) for layout, wide in sides])
+            exchange = dataclasses.replace(exchange, shared=_twisted(exchange.shared, twist))
+            role.scratch[op] = scratch._replace(exchange=exchange)
     twists = {buffer: _best_twist(found) for buffer, found in phases.items() if buffer not in fixed}
 
     def twisted(view: View) -> View:
-        bases = tuple(_apply(twists.get(view.buffer, {}), basis) for basis in view.layout.bases)
-        return dataclasses.replace(view, layout=dataclasses.replace(view.layout, bases=bases))
+        return dataclasses.replace(view, layout=_twisted(view.layout, twists.get(view.buffer, {})))
 
     for op in ops:
         if isinstance(op, SharedStore):
@@ -58,7 +63,8 @@ def spread_over_banks(role: Role, wide_reads: Sequence[int] = ()) -> None:
 
 
 def _operands(op: Mma, acc: Layout) -> Iterator[tuple[View, Layout]]:
-    for view, fragment, axis in ((op.a_view, op.atom and op.atom.a, -1), (op.b_view, op.atom and op.atom.b, -2)):
+    a, b = (op.atom.a, op.atom.b) if op.atom else (None, None)
+    for view, fragment, axis in ((op.a_view, a, -1), (op.b_view, b, -2)):
         if view:
             yield view, operand_layout(acc, view.layout.shape, fragment, axis)
 
@@ -77,6 +83,10 @@ def _apply(twist: Twist, offset: int) -> int:
         if offset & bit:
             offset ^= flipped
     return offset
+
+
+def _twisted(layout: SharedLayout, twist: Twist) -> SharedLayout:
+    return dataclasses.replace(layout, bases=tuple(_apply(twist, basis) for basis in layout.bases))
 
 
 def _rank(vectors: list[int]) -> int:

@@ -20,7 +20,7 @@ ARGUMENTS = "the kernel's arguments"  # among the launch's constants
 # These govern timing, caches and the release of registers.
 _WITHOUT_EFFECT = re.compile(
     r"[sv]_nop|s_(clause|delay_alu|setprio|sleep|set_inst_prefetch_distance|code_end|wait_alu|waitcnt_depctr)"
-    r"|buffer_(gl[01]_inv|inv|invl2|wbl2|wbinvl1|wbinvl1_vol)|global_(inv|wb)|s_dcache_(inv|wb)"
+    r"|buffer_(gl[01]_inv|inv|invl2|wbl2|wbinvl1|wbinvl1_vol)|s_dcache_(inv|wb)"
 )
 # In the order of their registers: "Initial Kernel Execution State" in LLVM's AMDGPU guide.
 _USER_REGISTERS = {

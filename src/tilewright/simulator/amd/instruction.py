@@ -167,7 +167,7 @@ class Instruction:
             bits = bits_as(values, "u")
             if bits.itemsize == 8:
                 block.write(low + 1, (bits >> 32).astype(np.uint32), lanes)
-            word = bits.astype(np.uint32, copy=False)
+            word: Array = bits.astype(np.uint32, copy=False)
             if field:
                 word = block.registers[low] & (mask ^ 0xFFFFFFFF) | word << first & mask
             block.write(low, word, lanes)

@@ -48,7 +48,7 @@ def _argument_bytes(module: Module, params: Sequence[bytes], grid: Dim3, threads
     for at, (argument, value) in enumerate(zip(declared, params, strict=True)):
         _require(len(value) == argument.size, f"parameter {at} has {argument.size} bytes, not {len(value)}")
         buffer[argument.offset :][: argument.size] = list(value)
-    hidden = {}
+    hidden: dict[str, int] = {}
     for axis, blocks, size in zip("xyz", grid, (threads, 1, 1), strict=True):
         hidden |= {f"block_count_{axis}": blocks, f"group_size_{axis}": size, f"remainder_{axis}": 0}
     for offset, size, kind in module.arguments:

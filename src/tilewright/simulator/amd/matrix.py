@@ -57,7 +57,7 @@ def _multiply(instruction: Instruction) -> Step:
         return np.resize(words, (machine.space.width, count))
 
     types = [name[2], *["f64" if name[5] == "f64" else "f16" if name[5] == "f16" else "b32"] * 2, name[2]]
-    constants = [None if own else constant(*each) for own, *each in zip(slots, instruction.operands, types, sizes)]
+    constants = [None if slots[at] else constant(instruction.operands[at], types[at], sizes[at]) for at in range(4)]
 
     def read(block: Block, lanes: Lanes, at: int, dtype: np.dtype) -> Array:
         """By wave, group, lane and element."""

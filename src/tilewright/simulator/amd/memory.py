@@ -100,7 +100,7 @@ class _Data:
         if self.size >= 4:
             block.scatter_all(self.slots, rows.view(np.uint32).T.copy(), lanes)
             return
-        word = rows.view(dtype_of(self.type)).ravel().astype(np.uint32)
+        word: Array = rows.view(dtype_of(self.type)).ravel().astype(np.uint32)
         if self.is_half:
             word = (
                 block.registers[self.slots[0]][lanes.index] & 0xFFFF0000 >> self.shift | (word & 0xFFFF) << self.shift
@@ -239,6 +239,15 @@ def _two_addresses(instruction: Instruction) -> Step:
             _store(block, place, each.gather(block, active))
 
     return issuing(instruction, SHARED, operands[:1], operands[1:], load) if loads else store
+
+
+@defines(r"global_(inv|wb)")
+def _cache_control(instruction: Instruction) -> Step:
+    """These only take a place in the counts."""
+    _take_policy(instruction)
+    return issuing(
+        instruction, LOADS if instruction.name == "global_inv" else STORES, [], [], lambda block, lanes: None
+    )
 
 
 # ---- Atomics

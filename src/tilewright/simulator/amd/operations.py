@@ -89,8 +89,9 @@ def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
 define("mov", "b16 b32 b64", "t t", lambda x: x)
 define("accvgpr_read accvgpr_write accvgpr_mov", "b32", "t t", lambda x: x)
 define("not", "b16 b32", "t t", np.invert)
-for _name, _function in {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}.items():
-    define(_name, "b16 b32", "t t t", _function)
+define("and", "b16 b32", "t t t", np.bitwise_and)
+define("or", "b16 b32", "t t t", np.bitwise_or)
+define("xor", "b16 b32", "t t t", np.bitwise_xor)
 define("xnor", "b32", "t t t", lambda a, b: ~(a ^ b))
 define("or3", "b32", "t t t t", lambda a, b, c: a | b | c)
 define("xor3", "b32", "t t t t", lambda a, b, c: a ^ b ^ c)
@@ -128,7 +129,7 @@ def _saturated(x: Array, type: str) -> Array:
     return np.clip(x, limits.min, limits.max).astype(dtype_of(type))
 
 
-def _dot(count: int, a: Array, b: Array, c: Array) -> Array:
+def integer_dot(count: int, a: Array, b: Array, c: Array) -> Array:
     left, right = (np.ascontiguousarray(x).view(f"{x.dtype.kind}{4 // count}").reshape(-1, count) for x in (a, b))
     return ((_wide(left) * right).sum(axis=1) + c).astype(c.dtype)
 
@@ -147,6 +148,7 @@ define("add_lshl", "u32", "t t t t", lambda a, b, c: a + b << (c & 31))
 define("lshl_add", "u32", "t t t t", lambda a, b, c: (a << (b & 31)) + c)
 define("lshl_add", "u64", "t t u32 t", lambda a, b, c: (a << (b & 7)) + c)
 define("sad", "u32", "t t t t", lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c)
+define("sat_pk_u8", "i16", "b16 i32", lambda x: _shift_and_pack("u8", x << 16 >> 16, x >> 16, x * 0))
 define("mul_lo", "u16 u32", "t t t", np.multiply)
 define("mul_hi", "i32 u32", "t t t", lambda a, b: (_wide(a) * b >> 32).astype(a.dtype))
 define("mad mad_legacy", "i16 u16", "t t t t", lambda a, b, c: a * b + c)
@@ -156,8 +158,8 @@ for _s in "iu":
     define(f"mul_hi_{_t}_{_s}24", "", f"{_t} {_t} {_t}", lambda a, b: (_product24(a, b) >> 32).astype(a.dtype))
     define(f"mad_{_t}_{_s}24", "", f"{_t} {_t} {_t} {_t}", lambda a, b, c: _product24(a, b).astype(a.dtype) + c)
     define(f"mad_{_t}_{_s}16", "", f"{_t} {_s}16 {_s}16 {_t}", lambda a, b, c: a.astype(c.dtype) * b + c)
-    define(f"dot4_{_t}_{_s}8 dot4c_{_t}_{_s}8", "", f"{_t} {_t} {_t} {_t}", functools.partial(_dot, 4))
-    define(f"dot2_{_t}_{_s}16 dot2c_{_t}_{_s}16", "", f"{_t} {_t} {_t} {_t}", functools.partial(_dot, 2))
+    define(f"dot4_{_t}_{_s}8 dot4c_{_t}_{_s}8", "", f"{_t} {_t} {_t} {_t}", functools.partial(integer_dot, 4))
+    define(f"dot2_{_t}_{_s}16 dot2c_{_t}_{_s}16", "", f"{_t} {_t} {_t} {_t}", functools.partial(integer_dot, 2))
     define(f"ashr_pk_{_s}8_i32", "", "b16 i32 i32 i32", functools.partial(_shift_and_pack, f"{_s}8"))
     define(f"cvt_{_t}_{_s}16", "", f"{_t} {_s}16", lambda x: x.astype(f"{x.dtype.kind}4"))
     define(
@@ -254,6 +256,7 @@ define("ldexp", "f32 f64", "t t i32", np.ldexp)
 define("ldexp", "f16", "t t i16", np.ldexp)
 define("frexp_mant", FLOATS, "t t", lambda x: np.frexp(x)[0])
 define("frexp_exp_i32", "f32 f64", "i32 t", lambda x: np.frexp(x)[1] * np.isfinite(x))
+define("frexp_exp_i16", "f16", "i16 t", lambda x: np.frexp(x)[1] * np.isfinite(x))
 define("rcp rcp_iflag", FLOATS, "t t", _transcendental(np.reciprocal))
 define("rsq", FLOATS, "t t", _transcendental(lambda x: 1 / np.sqrt(x)))
 define("sqrt", FLOATS, "t t", _transcendental(np.sqrt))
@@ -261,7 +264,7 @@ define("exp", "f16 f32", "t t", _transcendental(np.exp2))
 define("log", "f16 f32", "t t", _transcendental(np.log2))
 # A division is div_scale, a refined reciprocal, div_fmas and div_fixup. The last stands for the whole sequence.
 define("div_fmas", "f32 f64", "t t t t", fma)
-define("div_fixup", FLOATS, "t t t t", lambda _, denominator, numerator: numerator / denominator)
+define("div_fixup div_fixup_legacy", FLOATS, "t t t t", lambda _, denominator, numerator: numerator / denominator)
 
 for _to, _sources in {"f16": "f32 i16 u16", "f32": "f16 f64 i32 u32", "f64": "f32 i32 u32"}.items():
     define(f"cvt_{_to}", _sources, f"{_to} t", functools.partial(np.ndarray.astype, dtype=dtype_of(_to)))
@@ -269,6 +272,8 @@ for _to, _sources in {"i32": "f32 f64", "u32": "f32 f64", "i16": "f16", "u16": "
     define(f"cvt_{_to}", _sources, f"{_to} t", functools.partial(_to_integer, _to))
 for _at in range(4):
     define(f"cvt_f32_ubyte{_at}", "", "f32 b32", functools.partial(_byte_to_float, _at))
+define("cvt_flr_i32 cvt_floor_i32", "f32", "i32 t", lambda x: _to_integer("i32", np.floor(x)))
+define("cvt_rpi_i32 cvt_nearest_i32", "f32", "i32 t", lambda x: _to_integer("i32", np.floor(_wide(x) + 0.5)))
 define("cvt_hi_f32_f16", "", "f32 b32", lambda x: (x >> 16).astype(np.uint16).view(np.float16).astype(np.float32))
 define("cvt_f32_bf16", "", "f32 b32", lambda x: (x << 16).view(np.float32))
 define("cvt_pk_f16", "f32", "b32 t t", lambda a, b: _halves(a.astype(np.float16), b.astype(np.float16)))

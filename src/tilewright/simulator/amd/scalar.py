@@ -95,6 +95,8 @@ _define(
     _nonzero,
 )
 _define("bfm", "b32", "t t t", operations.OPERATIONS["bfm_b32"].function)
+_define("bfm", "b64", "t t t", lambda width, first: operations.ones(width & 63, width) << (first & 63))
+_define("flbit_i32 cls_i32", "i64", "i32 t", lambda x: operations.leading_zeros(x ^ x >> 63))
 _define("brev", "b32 b64", "t t", operations.reverse_bits)
 _define("bcnt1_i32", "b32 b64", "u32 t", operations.count_ones, _nonzero)
 _define("bcnt0_i32", "b32 b64", "u32 t", lambda x: operations.count_ones(~x), _nonzero)

@@ -10,7 +10,7 @@ from ..engine.program import Step
 from .crossing import Crossing, crossing_of
 from .instruction import Instruction, Reader, Writer, bits_as, defines, dtype_of
 from .machine import enabled
-from .operations import COMPARISONS, Function, Operation, accumulates, fma, is_of_class, operation_named
+from .operations import COMPARISONS, Function, Operation, accumulates, fma, integer_dot, is_of_class, operation_named
 
 _HIGH_HALF, _LOW_HALF = (16, 16), (0, 16)
 
@@ -81,6 +81,9 @@ def _operation(instruction: Instruction, name: str) -> Operation:
         return Operation(type, [type, type, "mask"], lambda a, b, chosen: where(chosen, b, a))
     if stem == "bitop3":
         return Operation(type, [type] * 3, _truth_table(instruction.number("bitop3")))
+    if name == "dot4_i32_iu8":
+        types = ["i32" if signed else "u32" for signed in instruction.numbers("neg_lo")[:2]]
+        return Operation("i32", [*types, "i32"], lambda a, b, c: integer_dot(4, a, b, c))
     operation = operation_named(name)
     if operation is None:
         raise instruction.unsupported()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.metadata
 import re
+from typing import Any
 
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing
@@ -25,6 +27,7 @@ from tilewright.targets.binary import Binary, Options
 TRIPLE = "amdgcn-amd-amdhsa"
 CODE_OBJECT_VERSION = 500  # ROCm 5.7 and later
 SIMDS = 4  # that share one block's waves
+MOST_WAVES_FOR_DOTS = 2 * SIMDS  # with more, CDNA's threads have fewer registers each
 
 # LLVM sets these inputs up unless it is told that they are unused. The pass that would find that out is not run.
 _UNUSED = (
@@ -40,25 +43,37 @@ def fingerprint() -> str:
 
 
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
-    processor, stages = processor_named(target), {} if options.keep_stages else None
+    processor, has_dots = processor_named(target), any(isinstance(op, ir.Dot) for op in kernel.walk())
+    machine = codegen.target_machine(TRIPLE, target, processor.features, reloc="pic", codemodel="small")
+    binary = _compile(kernel.clone() if has_dots else kernel, processor, machine, options)
+    while has_dots and binary.spill_bytes and (warps := 2 * binary.threads // processor.lanes) <= MOST_WAVES_FOR_DOTS:
+        wider = kernel.clone()
+        wider.remark(None, "warps", f"{warps} warps compute, not {options.num_warps}: fewer would spill")
+        attempt = _compile(wider, processor, machine, dataclasses.replace(options, num_warps=warps))
+        if (attempt.spill_bytes or 0) >= binary.spill_bytes:
+            break
+        binary = attempt
+    if options.assemble:  # generating code changes a module, so this starts from the text again
+        binary.image = code_object.link(machine.emit_object(codegen.parse(binary.asm["llir"], machine)))
+    return binary
+
+
+def _compile(kernel: ir.Kernel, processor: Processor, machine: Any, options: Options) -> Binary:
     asm, facts = {"ttir": ir.to_text(kernel)}, _facts_for(kernel, processor, options)
+    stages: dict[str, str] | None = {} if options.keep_stages else None
     plan = plan_kernel(kernel, facts, options, stages)
     spread_over_banks(plan.consumer, _CDNA_WIDE_READS if processor.is_cdna else ())
     name, kernel = symbol_for(kernel.name), plan.consumer.kernel
     asm["llir"], gpu = _write_module(plan, facts, processor, options, name)
-
-    # Generating code changes a module, so each output starts from the text.
-    machine = codegen.target_machine(TRIPLE, target, processor.features, reloc="pic", codemodel="small")
     asm["amdgcn"] = machine.emit_assembly(codegen.parse(asm["llir"], machine))
-    image = code_object.link(machine.emit_object(codegen.parse(asm["llir"], machine))) if options.assemble else b""
     asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
     spill_bytes = _reported(asm["amdgcn"], "private_segment_fixed_size")
     if spill_bytes:
         kernel.remark(None, "registers", f"{spill_bytes} bytes a thread are spilled", declined=True)
     return Binary(
-        target,
+        processor.name,
         name,
-        image,
+        b"",
         asm,
         threads=plan.warps * facts.lanes,
         shared_bytes=plan.shared_bytes,
@@ -100,8 +115,9 @@ def _write_module(plan: Plan, facts: GpuTarget, processor: Processor, options: O
 
     attributes = [f'"amdgpu-no-{input}"' for input in (*_UNUSED, *["implicitarg-ptr"] * (not gpu.reads_grid))]
     attributes += [f'"amdgpu-flat-work-group-size"="{threads},{threads}"', '"uniform-work-group-size"="true"']
-    if waves := getattr(options, "waves_per_eu", 0):
-        attributes.append(f'"amdgpu-waves-per-eu"="{max(waves, -(-plan.warps // SIMDS))}"')
+    attributes.append('"amdgpu-agpr-alloc"="0"')  # given accumulation registers, LLVM moves the sums about on each trip
+    if options.waves_per_eu:
+        attributes.append(f'"amdgpu-waves-per-eu"="{max(options.waves_per_eu, -(-plan.warps // SIMDS))}"')
     lines = [
         f'target triple = "{TRIPLE}"',
         *out.header,

@@ -1,7 +1,7 @@
 """AMD's GPUs as the shared passes see them. Fragments are from the matrix chapters of the CDNA and RDNA ISA guides.
 
 Every matrix instruction here multiplies 16 x K by K x 16. Lane l holds row l % 16 of the left operand and column l % 16
-of the right, and the groups of 16 lanes divide K. The result has column l % 16 in lane l, so we multiply the transposes:
+of the right, and the groups of 16 lanes divide K. The result has column l % 16 in lane l, so we multiply transposes:
 a lane then holds part of one *row*, which is how a store and the next dot's left operand want it.
 
 Nothing fixes which k or which column a lane's elements stand for, as long as the operands and the result agree. An atom
@@ -164,7 +164,4 @@ def target_for(processor: Processor, dots: Sequence[ir.Dot] = (), warps: int = 1
             row_tiles = max(m // SIDE, 1) << sum(extent.bit_length() - 1 for extent in batch)
             width = min(width, max(n // SIDE // max(warps // row_tiles, 1), 1))
         atoms.append(composite(processor, instruction, width, max(min(groups * WIDEST // size, depth), instruction.k)))
-    registers = 512 if processor.is_cdna else 256
-    return GpuTarget(
-        processor.name, processor.lanes, processor.shared_kib << 10, tuple(atoms), thread_registers=registers
-    )
+    return GpuTarget(processor.name, processor.lanes, processor.shared_kib << 10, tuple(atoms), thread_registers=256)

@@ -21,10 +21,9 @@ _ONLY_SHARED = ', !mmra !{!"amdgpu-synchronize-as", !"local"}'
 # Without these promises, which hold for memory from hipMalloc, LLVM turns many atomics into loops.
 _ON_THE_DEVICE = ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.no.remote.memory !{}, !amdgpu.ignore.denormal.mode !{}"
 
-# Controls of data-parallel primitives (DPP), and of ds_swizzle: the ISA guides' sections of those names.
-_QUAD_XOR = {1: 0b10_11_00_01, 2: 0b01_00_11_10}
-_ROW_ROTATE, _ROW_XOR = 0x120, 0x160
-_SWIZZLE_KEEP_ALL, _SWIZZLE_XOR_SHIFT = 0x1F, 10
+# Controls of the data-parallel primitives (DPP in the ISA guides), which move words within a row of 16 lanes.
+_ROW_ROTATE, _HALF_ROW_MIRROR = 0x120, 0x141  # a control below 256 is the permutation of each four lanes
+_XOR_IN_ROW = {1: [0b10_11_00_01], 2: [0b01_00_11_10], 4: [_HALF_ROW_MIRROR, 0b00_01_10_11], 8: [_ROW_ROTATE + 8]}
 
 
 class Amd(Instructions):
@@ -57,18 +56,16 @@ class Amd(Instructions):
         return self.out.pure("i32", f"load i32, {field}, align 4, !invariant.load !{{}}")
 
     def shuffle(self, word: Reg, distance: int) -> Reg:
-        is_cdna = self.processor.is_cdna
-        if distance < 16 and not (is_cdna and distance == 4):
-            control = _QUAD_XOR.get(distance) or (_ROW_ROTATE if is_cdna else _ROW_XOR) + distance
-            return self._call("i32", "update.dpp", "i32 poison", word, f"i32 {control}, i32 15, i32 15, i1 true")
-        if not is_cdna:
-            same_lanes = f"i32 {0x76543210}, i32 {0xFEDCBA98 - 2**32}"
-            return self._call("i32", "permlanex16", word, word, same_lanes, "i1 true, i1 false")
-        if distance < 32:
-            return self._call("i32", "ds.swizzle", word, f"i32 {distance << _SWIZZLE_XOR_SHIFT | _SWIZZLE_KEEP_ALL}")
-        return self._call("i32", "ds.bpermute", (self.thread_id() & 63 ^ distance) * 4, word)
+        if distance in _XOR_IN_ROW:
+            for control in _XOR_IN_ROW[distance]:
+                word = self._call("i32", "update.dpp", "i32 poison", word, f"i32 {control}, i32 15, i32 15, i1 true")
+            return word
+        if self.processor.is_cdna:
+            return self._call("i32", "ds.bpermute", (self.thread_id() & 63 ^ distance) * 4, word)
+        same_lanes = f"i32 {0x76543210}, i32 {0xFEDCBA98 - 2**32}"
+        return self._call("i32", "permlanex16", word, word, same_lanes, "i1 true, i1 false")
 
-    def _meet(self, scope: str, intrinsic: str, metadata: str) -> None:
+    def _meet(self, scope: str, intrinsic: str, metadata: str = "") -> None:
         self.out.effect("void", f'fence syncscope("{scope}") release{metadata}')
         self._call("void", intrinsic)
         self.out.effect("void", f'fence syncscope("{scope}") acquire{metadata}')
@@ -78,7 +75,7 @@ class Amd(Instructions):
 
     def warp_barrier(self) -> None:
         """A wave's accesses happen in order, so this only holds LLVM back."""
-        self._meet("wavefront", "wave.barrier", "")
+        self._meet("wavefront", "wave.barrier")
 
     # ---- Memory
 
