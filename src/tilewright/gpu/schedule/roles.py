@@ -41,7 +41,7 @@ class Transfer(NamedTuple):
 
 
 def plan_transfers(loads: Loads, only_loops: bool) -> list[Transfer]:
-    """Empty if no dot in a loop would gain from a producer. With `only_loops`, it leaves other loads to the consumers."""
+    """Empty if no dot in a loop would gain from a producer. `only_loops` leaves it just their operands."""
     kernel, inputs, staged = loads.kernel, loads.dot_inputs(), []
     for op in loads.position:
         if only_loops and not (op in inputs and _in_innermost_loop(loads, op)):

@@ -150,7 +150,6 @@ def _release(t: Threads, op: Release) -> None:
     asm(t.out, text, gpu.full_barrier(op.channel, t.scalar(op.slot)), when=condition)
 
 
-@lowers(table=Hopper.lowerings)
 def _coordinates(t: Threads, op: CopyIn | CopyOut) -> list[Reg]:
     """Where the tile's first element is in the map: column, row, and the two parts of the address."""
     assert op.engine is not None
