@@ -130,6 +130,10 @@ def test_host_descriptors():
     x, out = aligned(24).reshape(3, 8), np.zeros((4, 8), np.float32)
     copy_block[(1,)](tw.TensorDescriptor.from_tensor(x, [4, 8]), out, 4, 8)
     assert (out[:3] == x).all() and not out[3].any()
+    whole, ragged = (tw.TensorDescriptor(x, [3, columns], [8, 1], [4, 8]) for columns in (8, 7))
+    assert [described(copy_block, d, out, 4, 8)["source"].shape[-1].facts.divisor for d in (whole, ragged)] == [4, 1]
+    copy_block.warmup(whole, out, 4, 8, grid=(1,))[(1,)](ragged, out, 4, 8)
+    assert (out[:3, :7] == x[:, :7]).all() and not out[:, 7].any()
     with pytest.raises(tw.LaunchError, match="strides must be multiples of 16 bytes"):
         tw.TensorDescriptor.from_tensor(x.reshape(4, 6), [4, 8])
 

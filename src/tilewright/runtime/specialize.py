@@ -195,7 +195,12 @@ def _describe_descriptor(call: Call, param: KernelParam, value: TensorDescriptor
         for at, number in enumerate(numbers):
             call.take(f"{name}.{field}[{at}]", param.name, operator.index(number))
     block_shape = tuple(map(operator.index, unwrap(value.block_shape)))
-    return descriptor_of(base.dtype, block_shape, value.padding, value.round_f32_to_tf32, disjoint=True)
+    found = descriptor_of(base.dtype, block_shape, value.padding, value.round_f32_to_tf32, disjoint=True)
+    whole_vectors = VECTOR_BYTES // base.dtype.ir.size
+    if value.shape[-1] % whole_vectors:
+        return found
+    # The copy engine stores only rows that end on a multiple of 16 bytes.
+    return dataclasses.replace(found, shape=(*found.shape[:-1], _parameter(dtypes.int32, whole_vectors, True)))
 
 
 def descriptor_of(
@@ -316,7 +321,9 @@ def _rebind(call: Call, argument: str, name: str, description: Any, value: Any) 
         if not isinstance(value, TensorDescriptor):
             raise ArgumentError(f"{name} must be a TensorDescriptor, not {type(value).__name__}")
         found = _describe_descriptor(call, KernelParam(0, argument, "", None), value, name)
-        return dataclasses.replace(found, base=dataclasses.replace(found.base, facts=description.base.facts))
+        shape = min(found.shape, description.shape, key=lambda extents: extents[-1].facts.divisor)
+        base = dataclasses.replace(found.base, facts=description.base.facts)
+        return dataclasses.replace(found, base=base, shape=shape)
     if isinstance(description, Specialized):
         if _number(value) == description:
             call.take(name, argument, None)
