@@ -138,7 +138,7 @@ def conv2d_op(out: Array, x: Array, w: Array, bias: Array, stride: Pair, padding
     else:
         x, w = packed(x, x.shape[3]), packed(w, w.shape[3])
     (_, C, H, W), (R, S), pixels = x.shape, w.shape[2:], batch * out_h * out_w
-    plan = product_plan(machine, 1, pixels, F, R * S * C, x.itemsize)
+    plan = product_plan(machine, 1, pixels, F, R * S * C, x.itemsize, gathered=True)
     plan = plan.with_step(fitting(C, min(plan.TK, 64)))
     out_at = (F, 1) if arrays.memory_order(out) == list(CHANNELS_LAST) else strides(out)
     conv_kernel[(cdiv(pixels, plan.TM) * cdiv(F, plan.TN),)](

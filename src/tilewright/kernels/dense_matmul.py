@@ -141,7 +141,7 @@ def multiply(
     operand = element_type(name) if name else None
     itemsize = operand.primitive_bitwidth // 8 if operand else 1
     machine = machine_of(a)
-    plan = plan or product_plan(machine, batch, M, N, K, itemsize, True)
+    plan = plan or product_plan(machine, batch, M, N, K, itemsize, may_split=True)
     if machine.is_gpu and batch * M * N * K >= WORTH_PADDING:
         a, b = aligned(a), aligned(b)
     grid = (batch * plan.splits * cdiv(M, plan.TM) * cdiv(N, plan.TN),)

@@ -82,7 +82,7 @@ def shift_conv_op(out: Array, x: Array, w: Array, shifts: Sequence[int]) -> None
     table, run = _table(tuple(shifts), x.device if arrays.is_torch(x) else None)
     one_pixel = order[-1] == 0 and batch >= 16
     layers, rows = (H * W, batch) if one_pixel else (1, batch * H * W)
-    plan = product_plan(machine_of(x), layers, rows, F, C, x.itemsize)
+    plan = product_plan(machine_of(x), layers, rows, F, C, x.itemsize, gathered=True)
     plan = plan.with_step(fitting(run if run >= 32 else C, min(plan.TK, 64)))
     out_at = (F, 1) if order == [0, 2, 3, 1] else strides(out)
     shift_kernel[(layers * cdiv(rows, plan.TM) * cdiv(F, plan.TN),)](

@@ -87,11 +87,11 @@ SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
 SINGLE_TILES = ((128, 128), (128, 64), (64, 64), (32, 32), (64, 16), (16, 64))  # of float32; float64 starts at 64x64
 
 
-def _cycles(machine: Machine, plan: Plan, batch: int, M: int, N: int, K: int, itemsize: int) -> float:
+def _cycles(machine: Machine, plan: Plan, batch: int, M: int, N: int, K: int, itemsize: int, gathered: bool) -> float:
     TM, TN, TK, splits = plan[:4]
     waves = cdiv(batch * cdiv(M, TM) * cdiv(N, TN) * splits, machine.processors)
     multiplying = TM * TN / (MULTIPLY_ADDS_PER_CYCLE * 2 / itemsize if itemsize <= 2 else 128)
-    loading = (2 * TM + TN) * itemsize / FED_BYTES_PER_CYCLE  # narrow tiles are slower than flat ones
+    loading = ((3 if gathered else 2) * TM + TN) * itemsize / FED_BYTES_PER_CYCLE  # rows cost more than columns
     total = waves * (cdiv(cdiv(K, TK), splits) * TK * _overlapped(multiplying, loading) + TILE_CYCLES + TM * TN / 32)
     total = _overlapped(total, batch * (M + N) * K * itemsize / (machine.processors * FRESH_BYTES_PER_CYCLE))
     if splits > 1:
@@ -119,7 +119,9 @@ def candidate_plans(machine: Machine, itemsize: int, may_split: bool) -> list[Pl
 
 
 @functools.lru_cache(maxsize=4096)
-def product_plan(machine: Machine, batch: int, M: int, N: int, K: int, itemsize: int, may_split: bool = False) -> Plan:
+def product_plan(
+    machine: Machine, batch: int, M: int, N: int, K: int, itemsize: int, may_split: bool = False, gathered: bool = False
+) -> Plan:
     """On a GPU, the tile that the model finds quickest. Large tiles load less, and small ones keep more units busy."""
     if not machine.is_gpu:
         TM, TN = fitting(M, 128), fitting(N, 256)
@@ -128,4 +130,4 @@ def product_plan(machine: Machine, batch: int, M: int, N: int, K: int, itemsize:
         idle = machine.processors // max(batch * cdiv(M, TM) * cdiv(N, TN), 1)
         return Plan(TM, TN, fitting(K, 128), max(min(idle, K // 2048), 1) if may_split else 1)
     plans = candidate_plans(machine, itemsize, may_split and batch * M * N < machine.processors * 128 * 128)
-    return min(plans, key=lambda plan: _cycles(machine, plan, batch, M, N, K, itemsize))
+    return min(plans, key=lambda plan: _cycles(machine, plan, batch, M, N, K, itemsize, gathered))
