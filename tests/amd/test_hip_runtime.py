@@ -11,8 +11,9 @@ from mock_hip import ILLEGAL_ADDRESS, MockHip, build_library, compile_with_heade
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.errors import KernelError, LaunchError
-from tilewright.runtime import compiler, devices
+from tilewright.runtime import compiler, devices, native
 from tilewright.runtime.arrays import Place
+from tilewright.runtime.devices.hip import HipProgram
 from tilewright.targets.amd import driver
 
 _mocks = []  # device memory may be freed, through their callbacks, after a test
@@ -93,6 +94,21 @@ def test_a_launch_goes_to_the_device_of_its_arrays(hip, device, processor, lanes
     assert (kernel.metadata.target.backend, kernel.metadata.target.arch) == ("hip", processor)
     properties = devices.device_for(Place("hip", device)).properties()
     assert (properties["warpSize"], properties["multiprocessor_count"]) == (lanes, 304)
+
+
+def test_the_native_launcher_repeats_a_launch_on_the_current_device(hip, monkeypatch):
+    native.expect_many_launches()
+    in_python, launch = [], HipProgram.launch
+    monkeypatch.setattr(HipProgram, "launch", lambda *arguments: in_python.append(1) or launch(*arguments))
+    scale, x, out = scaling(), np.arange(100, dtype=np.float32), np.zeros(100, np.float32)
+    for factor, hip.device, expected in (2.0, 0, 1), (3.0, 0, 1), (4.0, 0, 1), (5.0, 1, 2):
+        scale[(2, 3, 4)](hip.array(x), hip.array(out), 100, factor, True, 64)
+        assert (out.tolist(), len(in_python)) == ((-x * factor).tolist(), expected)
+    assert set(hip.launches) == {(0, (2, 3, 4), (256, 1, 1), False)}
+    hip.device, hip.launch_status = 0, ILLEGAL_ADDRESS
+    with pytest.raises(KernelError, match="hipErrorIllegalAddress"):
+        scale[(2,)](hip.array(x), hip.array(out), 100, 1.0, True, 64)
+    assert len(in_python) == 2
 
 
 def test_a_failed_assertion_is_an_exception_and_the_device_goes_on(hip):

@@ -17,7 +17,7 @@ from tilewright import ir
 from tilewright.errors import LaunchError, OutOfResources, TilewrightError
 from tilewright.runtime.arrays import Place
 from tilewright.runtime.devices import gpu_abi
-from tilewright.runtime.devices.protocol import Device, Grid, Launch, Program, Timer, argument_bytes
+from tilewright.runtime.devices.protocol import Device, Grid, Launch, NativeCall, Program, Timer, argument_bytes
 from tilewright.targets.amd import driver, log
 from tilewright.targets.amd.driver import DeviceAttribute
 from tilewright.targets.binary import Binary, Options
@@ -148,6 +148,14 @@ class HipProgram(Program):
             self.device.call("hipModuleLaunchCooperativeKernel", *args)
         else:
             self.device.call("hipModuleLaunchKernel", *args, None)
+
+    def native_call(self) -> NativeCall | None:
+        runtime, binary = self.device.runtime, self.binary
+        if self.messages or binary.extra.get("launch_cooperative_grid"):
+            return None
+        words = [*map(runtime.address, ("hipModuleLaunchKernel", "hipGetDevice")), self.device.place.ordinal]
+        words += self.handle, binary.threads, binary.shared_bytes, MOST_THREADS // binary.threads
+        return NativeCall("hip", words, functools.partial(runtime.check, "hipModuleLaunchKernel"))
 
     @functools.cached_property
     def _log(self) -> tuple[object, int]:

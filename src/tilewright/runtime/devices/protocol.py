@@ -27,7 +27,7 @@ class Launch(NamedTuple):
 class NativeCall(NamedTuple):
     """How the native launcher starts a program without Python. `runtime.native.launcher` gives the words' layout."""
 
-    kind: str  # "host" or "cuda"
+    kind: str  # "host", "cuda" or "hip"
     words: Sequence[int]
     raise_error: Callable[[int], object]  # given the status that the call returned, if it was not zero
 

@@ -136,7 +136,7 @@ class Launcher:
             bindings = [*_surroundings(), *terms.bindings, *source.bindings, *constants.bindings]
             bindings.append((vars(terms.function), "debug", vars(terms.function).get("debug")))
             probes = source.probes + constants.probes
-        kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL}[native_call.kind]
+        kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL, "hip": program.HIP_CALL}[native_call.kind]
         words = [kind, *device.largest_grid, len(sources) // 2, *sources, *native_call.words]
         if len(form.plans) >= MOST_PLANS:
             form.plans.clear()

@@ -32,12 +32,13 @@ RUN_STREAM, RUN_ENTER_HOOK, RUN_EXIT_HOOK, RUN_PREAMBLE = 3, 7, 8, 9
 
 # A plan's words: these, then a (source, operand) pair for each parameter, then the device's own.
 CALL_KIND, CALL_LARGEST_GRID, CALL_PARAMS, CALL_SOURCES = 0, 1, 4, 5
-HOST_CALL, CUDA_CALL = range(2)
+HOST_CALL, CUDA_CALL, HIP_CALL = range(3)
 FROM_ITEM, FROM_DOUBLE_ITEM, FROM_LITERAL = range(3)
 HOST_FUNCTION, HOST_CONTEXT = range(2)
 CU_LAUNCH, CU_ENCODE, CU_GET_CONTEXT, CU_SET_CONTEXT, CU_CONTEXT, CU_FUNCTION, CU_THREADS, CU_SHARED = range(8)
 CU_ATTRIBUTES, CU_ATTRIBUTE_COUNT, CU_SPARE_SHARED, CU_MULTIPROCESSORS, CU_RESIDENT_BLOCKS = range(8, 13)
 CU_MAP_COUNT, CU_MAPS = range(13, 15)
+HIP_LAUNCH, HIP_GET_DEVICE, HIP_DEVICE, HIP_FUNCTION, HIP_THREADS, HIP_SHARED, HIP_MOST_BLOCKS = range(7)
 MAP_RANK, MAP_TYPE, MAP_SWIZZLE, MAP_PROMOTION, MAP_BOX = range(5)  # then the address, the extents and the strides
 
 # How to read an object of a given type. The last three also mark, in a key, what comes next.
@@ -392,6 +393,23 @@ def run_on_cuda(cuda: Word, slots: Word, count: Word, extents: Word, stream: Wor
     return status
 
 
+def run_on_hip(hip: Word, slots: Word, count: Word, extents: Word, stream: Word) -> Word:
+    current = stack(1)
+    if int32(call(hip[HIP_GET_DEVICE], current)) or int32(current[0]) != hip[HIP_DEVICE]:
+        return DECLINED
+    if extents[0] > hip[HIP_MOST_BLOCKS]:
+        return DECLINED
+    pointers = stack(MOST_ITEMS)
+    for at in range(count):
+        pointers[at] = slots + 8 * at
+    function = hip[HIP_FUNCTION]
+    threads = hip[HIP_THREADS]
+    shared = hip[HIP_SHARED]
+    return int32(
+        call(hip[HIP_LAUNCH], function, extents[0], extents[1], extents[2], threads, 1, 1, shared, stream, pointers, 0)
+    )
+
+
 def execute(plan: Word, items: Word, extents: Word, chosen_stream: Word) -> Word:
     """Gives 0, the device's error, or DECLINED if nothing was done."""
     words = item(plan, PLAN_WORDS) + BYTES_START
@@ -417,7 +435,10 @@ def execute(plan: Word, items: Word, extents: Word, chosen_stream: Word) -> Word
         if api.PyErr_Occurred():
             return DECLINED
         thread = api.PyEval_SaveThread()  # the driver blocks when its queue is full
-        status = run_on_cuda(own, slots, count, extents, stream)
+        if words[CALL_KIND] == HIP_CALL:
+            status = run_on_hip(own, slots, count, extents, stream)
+        else:
+            status = run_on_cuda(own, slots, count, extents, stream)
     api.PyEval_RestoreThread(thread)
     return status
 

@@ -93,7 +93,13 @@ class Runtime:
         return self.functions[name]
 
     def call(self, name: str, *args: object) -> None:
-        if not (status := self.function(name)(*args)):
+        self.check(name, self.function(name)(*args))
+
+    def address(self, name: str) -> int:
+        return ctypes.cast(self.function(name), c_void_p).value or 0
+
+    def check(self, name: str, status: int) -> None:
+        if not status:
             return
         self.function("hipGetLastError")()  # or PyTorch's next check would find it
         message = f"{name} failed with {(self.function('hipGetErrorName')(status) or b'error').decode()} ({status})"
