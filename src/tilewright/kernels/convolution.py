@@ -77,23 +77,9 @@ def packed(x: Array, out_w: int, fold: int = 1, stride: int = 1, padding: int = 
     channels, pixels = cdiv(fold * C, unit) * unit, batch * H * out_w
     out, TK = empty(x, (batch, channels, H, out_w), order=CHANNELS_LAST), fitting(channels, 64)
     pack_kernel[(cdiv(pixels, 64), cdiv(channels, TK))](
-        out,
-        x,
-        strides(x),
-        pixels,
-        H,
-        W,
-        out_w,
-        C,
-        channels,
-        fold,
-        stride,
-        padding,
-        dilation,
-        index_type(out, x),
-        64,
+        out, x, strides(x), pixels, H, W, out_w, C, channels, fold, stride, padding, dilation, index_type(out, x), 64,
         TK,
-    )
+    )  # fmt: skip
     return out
 
 

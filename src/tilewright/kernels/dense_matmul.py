@@ -58,19 +58,20 @@ def finish(
     store_matrix(out + batch * out_at[0], out_at, m, n, M, N, total)
 
 
-@tw.jit(do_not_specialize_on_alignment=["splits"])
+@tw.jit(do_not_specialize_on_alignment=["layers", "splits"])
 def matmul_kernel(
     out: Tile, sums: Tile, a: Tile, b: Tile, bias: Tile, scale: Tile, out_at: Strides, a_at: Strides, b_at: Strides,
-    a_size: Any, b_size: Any, M: Tile, N: Tile, splits: Tile, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr, INDEX: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
+    a_size: Any, b_size: Any, M: Tile, N: Tile, layers: Tile, splits: Tile, ACTIVATION: tl.constexpr,
+    OPERAND: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
+    TK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Matrix `layer` of `out` is part `layer % splits` of the reduction for matrix `layer // splits` of `a` and `b`.
 
     The operands have sizes of their own, because either may have been padded with zeros.
     """
     down, across = tl.cdiv(M, TM), tl.cdiv(N, TN)
-    layer = tl.program_id(0) // (down * across)
-    row, col = banded(tl.program_id(0) % (down * across), down, across)
+    layer = tl.program_id(0) // (down * across) % layers  # which folds away when there is only one
+    row, col = banded(tl.program_id(0) - layer * down * across, down, across)
     m, n = span(row, TM, INDEX), span(col, TN, INDEX)
     a += (layer // splits).to(INDEX) * a_at[0]
     b += (layer // splits).to(INDEX) * b_at[0]
@@ -147,7 +148,7 @@ def multiply(
     grid = (batch * plan.splits * cdiv(M, plan.TM) * cdiv(N, plan.TN),)
     bias = bias if bias is None else arrays.dense(bias)
     a_at, b_at = ((steps[0] * (batch > 1), *steps[1:]) for steps in (strides(a), strides(b)))
-    common = a_at, b_at, tuple(a.shape[1:]), tuple(b.shape[1:]), M, N, plan.splits
+    common = a_at, b_at, tuple(a.shape[1:]), tuple(b.shape[1:]), M, N, batch * plan.splits, plan.splits
     if plan.splits == 1:
         options = activation, operand, precision, index_type(out, a, b)
         matmul_kernel[grid](out, sums, a, b, bias, scale, strides(out), *common, *options, **plan.config())
@@ -160,22 +161,9 @@ def multiply(
     SPLITS = fitting(plan.splits, 128, 2)
     TM, TN = max(64 // SPLITS, 1), 32
     merge_kernel[(batch * cdiv(M, TM) * cdiv(N, TN),)](
-        out,
-        sums,
-        parts,
-        bias,
-        scale,
-        strides(out),
-        M,
-        N,
-        plan.splits,
-        activation,
-        index,
-        SPLITS,
-        TM,
-        TN,
+        out, sums, parts, bias, scale, strides(out), M, N, plan.splits, activation, index, SPLITS, TM, TN,
         launch_pdl=True,
-    )
+    )  # fmt: skip
 
 
 def _results(
