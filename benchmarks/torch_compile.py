@@ -56,7 +56,9 @@ def make(name, pretrained, small):
         from transformers import GPT2Config, GPT2LMHeadModel
 
         load = GPT2LMHeadModel.from_pretrained
-        model = load("distilbert/distilgpt2") if pretrained else GPT2LMHeadModel(GPT2Config(n_layer=6))
+        model = (
+            load("distilbert/distilgpt2", use_kernels=False) if pretrained else GPT2LMHeadModel(GPT2Config(n_layer=6))
+        )
 
         def language_loss(model, tokens):
             logits = model(tokens, use_cache=False).logits

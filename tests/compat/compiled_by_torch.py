@@ -218,7 +218,22 @@ def test_torch_is_told_exactly_what_is_written():
     assert written_by(choosy, FIRST=True) == {"a", "d"}
     assert written_by(choosy, FIRST=False, num_warps=2) == {"b", "d"}
     either = triton.autotune([triton.Config({"FIRST": first}) for first in (True, False)], key=[])(choosy)
-    assert written_by(either) == {"a", "b", "d"}
+    assert written_by(either) == written_by(choosy, FIRST=True) == {"a", "b", "d"}
+
+
+def test_tuning_does_not_repeat_an_update():
+    @triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=["n"])
+    @triton.heuristics({"EVEN": lambda arguments: arguments["n"] % 2 == 0})
+    @triton.jit
+    def increment(x, n, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(x + at, tl.load(x + at, at < n) + 1 + EVEN, at < n)
+
+    def function(x):
+        increment[lambda meta: (triton.cdiv(40, meta["BLOCK"]),)](y := x * 2, 40)
+        return y
+
+    torch.testing.assert_close(torch.compile(function, fullgraph=True)(x := randn(40)), x * 2 + 2)
 
 
 def test_an_input_that_is_only_read_is_not_copied(launched):

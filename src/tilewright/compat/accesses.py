@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tilewright.errors import CompileTimeAssertionFailure
 from tilewright.runtime import ASTSource, Autotuner, JITFunction, compiler, driver, options, specialize
+
+_tuned: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Autotuner]] = weakref.WeakKeyDictionary()
 
 
 class Unknown(NamedTuple):
@@ -25,7 +28,7 @@ class Accesses(NamedTuple):
 def accesses(kernel: JITFunction | Autotuner, arguments: Mapping[str, Any]) -> Accesses:
     """An autotuned kernel may do whatever any of its configurations does."""
     function: Any = kernel.fn if isinstance(kernel, Autotuner) else kernel
-    calls = [config.all_kwargs() for config in kernel.configs] if isinstance(kernel, Autotuner) else []
+    calls = _configurations(kernel, arguments)
     reads: set[str] = set()
     writes: set[str] = set()
     refusals = []
@@ -39,6 +42,20 @@ def accesses(kernel: JITFunction | Autotuner, arguments: Mapping[str, Any]) -> A
     if len(refusals) == max(len(calls), 1):
         raise refusals[0]
     return Accesses(function.__name__, function.arg_names, sorted(reads), sorted(writes))
+
+
+def _configurations(kernel: JITFunction | Autotuner, arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """PyTorch asks about the autotuner first. Later it asks about the bare function, with the first configuration."""
+    if isinstance(kernel, Autotuner):
+        _tuned.setdefault(kernel.fn, weakref.WeakSet()).add(kernel)
+        return [config.all_kwargs() for config in kernel.configs]
+    tuners = [tuner for tuner in _tuned.get(kernel, ()) if tuner.configs]
+    return [
+        config.all_kwargs()
+        for tuner in tuners
+        if all(name in arguments and arguments[name] == value for name, value in tuner.configs[0].kwargs.items())
+        for config in tuner.configs
+    ]
 
 
 def _of_one_call(function: JITFunction, given: dict[str, Any]) -> tuple[set[str], set[str]]:

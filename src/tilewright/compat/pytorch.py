@@ -94,6 +94,10 @@ def _replace_analysis(module: Any) -> None:
         from tilewright.compat.accesses import accesses
 
         found = accesses(kernel, {name: _stand_in(value, descriptors.get(name)) for name, value in kwargs.items()})
+        if hasattr(kernel, "restore_value"):
+            # Inductor tunes on the caller's tensors. Our own autotuner would restore these unasked.
+            updated = set(found.reads) & set(found.writes)
+            kernel.restore_value += sorted(updated - {*kernel.restore_value, *kernel.reset_to_zero})
         return found, found.parameters
 
     def ttir_to_functions(found: Any) -> dict[str, dict[Any, list[Any]]]:
