@@ -29,6 +29,8 @@ BACK_ENDS = [
     BackEnd(r"cpu", "cpu", "cpu.compiler:compile", "cpu.loader:fingerprint", "obj"),
     BackEnd(r"sm_\d{2,3}", "sm_80, sm_90", "nvidia.compiler:compile", "nvidia.assembler:fingerprint", "cubin"),
     BackEnd(r"gfx[0-9a-f]{3,4}", "gfx942, gfx1100", "amd.compiler:compile", "amd.compiler:fingerprint", "hsaco"),
+    BackEnd(r"xe", "xe", "intel.compiler:compile", "", "spv"),
+    BackEnd(r"tileir:sm_\d{2,3}", "tileir:sm_90", "tileir.compiler:compile", "tileir.toolchain:fingerprint", "cubin"),
 ]
 
 

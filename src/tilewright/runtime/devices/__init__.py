@@ -31,8 +31,10 @@ KINDS = [
     Kind(r"interpreter", "interpreter", "cpu", "interpreted:Interpreter"),
     Kind(r"sim:sm_\d{2,3}", "sim:sm_90", "cpu", "simulated:SimulatedGpu"),
     Kind(r"sm_\d{2,3}", "sm_90", "cuda", "cuda:CudaDevice"),
+    Kind(r"tileir(:sm_\d{2,3})?", "tileir", "cuda", "tileir:TileIrDevice"),
     Kind(r"sim:gfx[0-9a-f]{3,4}", "sim:gfx942", "cpu", "simulated_amd:SimulatedAmdGpu"),
     Kind(r"gfx[0-9a-f]{3,4}", "gfx942", "hip", "hip:HipDevice"),
+    Kind(r"xe", "xe", "cpu", "opencl:OpenClDevice"),
 ]
 
 

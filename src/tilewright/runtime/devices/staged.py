@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy
 
 from tilewright import ir
 from tilewright.errors import LaunchError
-from tilewright.runtime.arrays import EVERYWHERE, HOST
+from tilewright.runtime.arrays import EVERYWHERE
 from tilewright.runtime.devices.protocol import Device, Launch, Program
 from tilewright.targets.binary import Binary, Options
 
@@ -43,32 +43,40 @@ class StagedProgram(Program):
         self.program, self.params, self.home = program, params, home
 
     def launch(self, launch: Launch) -> None:
-        storages = sorted({array.storage() for array in launch.arrays.values()})
-        if EVERYWHERE in storages:
-            raise LaunchError("an array of unknown size cannot be copied to the host")
         copies: dict[int, numpy.ndarray] = {}  # by address on the device
-        for low, high in _merged(storages):
+        for low, high in storages(launch):
             block = numpy.empty(high - low + ALIGNMENT, numpy.uint8)
             copies[low] = block[(low - block.ctypes.data) % ALIGNMENT :][: high - low]
             self.home.copy(copies[low].ctypes.data, low, high - low, launch.stream)
         self.home.synchronize()
-
-        arrays, moved = {}, {}
-        for name, array in launch.arrays.items():
-            low = max(start for start in copies if start <= array.storage()[0])
-            copy = copies[low]
-            shift = copy.ctypes.data - low
-            moved[array.address] = array.address + shift
-            bounds = {"address": array.address + shift, "low": low + shift, "high": low + shift + copy.size}
-            arrays[name] = dataclasses.replace(array, owner=None, place=HOST, **bounds)  # type: ignore[arg-type]
-        pairs = zip(self.params, launch.values, strict=True)
-        values = [moved.get(int(value), value) if element.is_pointer else value for element, value in pairs]
         try:
-            self.program.launch(Launch(launch.grid, values, arrays))
+            self.program.launch(moved(launch, self.params, {low: copy.ctypes.data for low, copy in copies.items()}))
         finally:
             for low, copy in copies.items():
                 self.home.copy(low, copy.ctypes.data, copy.size, launch.stream)
             self.home.synchronize()
+
+
+def storages(launch: Launch) -> list[tuple[int, int]]:
+    """The byte ranges to copy. Arrays that overlap share one, so that their copies overlap too."""
+    ranges = sorted({array.storage() for array in launch.arrays.values()})
+    if EVERYWHERE in ranges:
+        raise LaunchError("an array of unknown size cannot be copied to where this target runs")
+    return _merged(ranges)
+
+
+def moved(launch: Launch, params: Sequence[ir.Element], copies: Mapping[int, int]) -> Launch:
+    """The same launch on copies of its `storages`, given as the address of each copy by that of the original."""
+    arrays, addresses = {}, {}
+    for name, array in launch.arrays.items():
+        low, high = array.storage()
+        start = max(start for start in copies if start <= low)
+        shift = copies[start] - start
+        addresses[array.address] = address = array.address + shift
+        arrays[name] = dataclasses.replace(array, owner=None, address=address, low=low + shift, high=high + shift)
+    pairs = zip(params, launch.values, strict=True)
+    values = [addresses.get(int(value), value) if element.is_pointer else value for element, value in pairs]
+    return Launch(launch.grid, values, arrays)
 
 
 def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -1,0 +1,1 @@
+"""Intel GPUs, and other OpenCL devices that take SPIR-V. Experimental."""

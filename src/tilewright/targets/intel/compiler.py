@@ -1,0 +1,65 @@
+"""Compiles a kernel to SPIR-V: the shared plan, then LLVM IR in OpenCL's conventions."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tilewright import ir
+from tilewright.gpu.emit.function import declare_params, run_programs, symbol_for
+from tilewright.gpu.emit.locations import Locations
+from tilewright.gpu.emit.threads import Threads
+from tilewright.gpu.pipeline import Plan, plan_kernel
+from tilewright.gpu.target import GpuTarget
+from tilewright.llvm import codegen
+from tilewright.targets.binary import Binary, Options
+from tilewright.targets.intel.emitter import SpirvEmitter
+from tilewright.targets.intel.instructions import OWN_SHARED_BYTES, SHARED, OpenCl
+
+TRIPLE = "spirv64-unknown-unknown"
+# What every Intel GPU since Xe-LP allows. There are no matrix instructions yet: dots become multiply-adds.
+XE = GpuTarget("xe", lanes=32, shared_bytes=(64 << 10) - OWN_SHARED_BYTES, max_threads=512, thread_registers=128)
+
+
+def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
+    asm = {"ttir": ir.to_text(kernel)}
+    stages: dict[str, str] | None = {} if options.keep_stages else None
+    if options.shared_limit:
+        options = dataclasses.replace(options, shared_limit=options.shared_limit - OWN_SHARED_BYTES)
+    plan = plan_kernel(kernel, XE, options, stages)
+    name = "kernel_" + symbol_for(kernel.name)  # OpenCL's own functions have plain names such as `dot` and `min`
+    asm["llir"], gpu = _write_module(plan, name)
+    asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
+    machine = codegen.target_machine(TRIPLE, opt=0)
+    return Binary(
+        target,
+        name,
+        bytes(machine.emit_object(codegen.parse(asm["llir"], machine))),
+        asm,
+        threads=plan.warps * XE.lanes,
+        shared_bytes=OWN_SHARED_BYTES + plan.shared_bytes,  # declared in the module, not asked for at launch
+        remarks=tuple(dict.fromkeys(plan.consumer.kernel.remarks)),
+        extra={"messages": tuple(gpu.messages)},
+    )
+
+
+def _write_module(plan: Plan, name: str) -> tuple[str, OpenCl]:
+    out, kernel = SpirvEmitter(), plan.consumer.kernel
+    gpu = OpenCl(out, XE)
+    declared, params = declare_params(gpu, kernel, "ptr addrspace(1)")
+    if any(isinstance(op, ir.Assert) for op in kernel.walk()):
+        gpu.clear_failure()
+    locations = Locations(name, kernel.span, enabled=False)  # runtimes do not agree on SPIR-V's debug information
+    run_programs(Threads(gpu, locations, plan.consumer, params, gpu.thread_id()), plan)
+    declared += [str(gpu.log)] * bool(gpu.messages)
+    shape = f"!reqd_work_group_size !{{i32 {plan.warps * XE.lanes}, i32 1, i32 1}}"
+    lines = [
+        f'target triple = "{TRIPLE}"',
+        f"{SHARED} = internal addrspace(3) global [{OWN_SHARED_BYTES + plan.shared_bytes} x i8] undef, align 16",
+        *out.header,
+        f"define spir_kernel void @{name}({', '.join(declared)}) convergent nounwind {shape}",
+        f"!intel_reqd_sub_group_size !{{i32 {XE.lanes}}} {{",
+        out.body(),
+        "ret void\n}",
+        locations.text(),
+    ]
+    return "\n".join(lines), gpu
