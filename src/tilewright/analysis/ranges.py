@@ -1,8 +1,8 @@
 """What values an integer can take.
 
-`Ranges.of` is sound: arithmetic that might wrap gives the whole range of its type. It rests on one assumption, that
-a program id times a tile size fits its type. `Ranges.maybe_negative` is weaker, and serves the affine part of an
-address, which may be assumed not to wrap.
+`Ranges.of` is sound: arithmetic that might wrap gives the whole range of its type. It rests on one assumption, that a
+program's number (its id, or its place in the whole grid) times a tile size fits its type. `Ranges.maybe_negative` is
+weaker, and serves the affine part of an address, which may be assumed not to wrap.
 """
 
 from __future__ import annotations
@@ -20,9 +20,15 @@ def constant(value: Value | None) -> int | float | None:
     return value.op.value if value is not None and isinstance(value.op, ir.Const) else None
 
 
+def _is_linearising(op: ir.Binary) -> bool:
+    """Could it be a step of `x + y * num_programs(0)`? A product of two ids could not."""
+    return op.fn == "add" or (op.fn == "mul" and any(isinstance(x.op, ir.NumPrograms) for x in op.operands))
+
+
 class Ranges:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._ranges: dict[Value, Range] = {}
+        self._program_numbers: set[Value] = set()
         for param, facts in zip(kernel.params, kernel.facts, strict=True):
             if facts.non_negative and param.element.is_int:
                 self._ranges[param] = 0, param.dtype.highest
@@ -55,10 +61,9 @@ class Ranges:
                 return int(op.value), int(op.value)
             case ir.Arange():
                 return 0, op.length - 1
-            case ir.ProgramId():
-                return 0, ir.i32.highest - 1
-            case ir.NumPrograms():
-                return 1, ir.i32.highest
+            case ir.ProgramId() | ir.NumPrograms():
+                self._program_numbers.add(op.result)
+                return (0, ir.i32.highest - 1) if isinstance(op, ir.ProgramId) else (1, ir.i32.highest)
             case ir.Binary():
                 return self._of_binary(op)
             case ir.Select():
@@ -70,13 +75,18 @@ class Ranges:
 
     def _of_binary(self, op: ir.Binary) -> Range | None:
         (a_low, a_high), (b_low, b_high) = self.of(op.a), self.of(op.b)
+        numbers = self._program_numbers
+        if op.a in numbers and ((_is_linearising(op) and op.b in numbers) or (op.fn in ("div", "rem") and b_low >= 0)):
+            numbers.add(op.result)
+            if op.fn in ("add", "mul"):
+                return 0, ir.i32.highest
         match op.fn:
             case "add":
                 return a_low + b_low, a_high + b_high
             case "sub":
                 return a_low - b_high, a_high - b_low
             case "mul":
-                if isinstance(op.a.op, ir.ProgramId) and 0 < b_low == b_high <= LARGEST_TILE_SIZE:
+                if op.a in numbers and 0 < b_low == b_high <= LARGEST_TILE_SIZE and a_high * b_low > ir.i32.highest:
                     return 0, ir.i32.highest + 1 - b_low
                 corners = a_low * b_low, a_low * b_high, a_high * b_low, a_high * b_high
                 return min(corners), max(corners)

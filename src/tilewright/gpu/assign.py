@@ -15,10 +15,12 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis.runs import Runs
+from tilewright.analysis.steps import closest_axis
 from tilewright.gpu.dots import accumulator_layout, operand_layout
-from tilewright.gpu.indexing import to_result, to_source, without_axis
+from tilewright.gpu.indexing import to_result, to_source
 from tilewright.gpu.layout import Layout, axes_of, blocked
 from tilewright.gpu.ops import Convert, CopyIn, Mma, MmaWait, SharedStore
+from tilewright.gpu.reductions import plan_reduction
 from tilewright.gpu.shared_layout import WIDEST
 from tilewright.ir import Value
 
@@ -90,6 +92,8 @@ class _Assignment:
 
     def coalesced(self, box: ir.BoxAccess) -> Preference:
         axis = self.runs.contiguous_axis(box)
+        if axis is None and (axis := closest_axis(box)) is not None:
+            return Preference(False, COALESCED, self.blocked(box.shape, axis, run=1))
         if axis is None:
             return Preference(False, ARBITRARY, self.blocked(box.shape, run=1))
         run = min(self.runs.aligned_group(box, axis), self.runs.live_group(box, axis, bounds=False))
@@ -111,8 +115,7 @@ class _Assignment:
             elif own := self.own_layout(op):
                 self.working[op] = own.layout
                 if isinstance(op, ir.Reduce):
-                    layout = own.layout.mapped(op.result.shape, without_axis(own.layout.shape, op.axis))
-                    own = own._replace(layout=layout)
+                    own = own._replace(layout=plan_reduction(own.layout, op.axis).result)
                 self.preferences.update(dict.fromkeys(op.results, own._replace(pinned=True)))
             elif op.results and op.result.shape:
                 self.preferences[op.result] = self.inherited(op)

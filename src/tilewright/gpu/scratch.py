@@ -9,13 +9,12 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.analysis.runs import padded
 from tilewright.gpu.assign import Layouts
-from tilewright.gpu.indexing import to_source, without_axis
-from tilewright.gpu.layout import Layout, bits_in, log2
+from tilewright.gpu.indexing import to_source
+from tilewright.gpu.layout import Layout, log2
 from tilewright.gpu.ops import Buffer, Convert
+from tilewright.gpu.reductions import plan_reduction
 from tilewright.gpu.shared_layout import BANK_ROW, WIDEST, Exchange, plan_exchange
 from tilewright.ir import Value
-
-SHUFFLED_PARTS = 8  # from this many partial results on, lanes read one each and shuffle, rather than all reading all
 
 
 class Scratch(NamedTuple):
@@ -72,20 +71,6 @@ def neutral_element(fn: str | None, element: ir.Element) -> float | None:
     )
 
 
-def partial_layouts(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
-    """For a reduction across warps: the layouts in which they write a [results, parts] tile, and read it."""
-    along = layout.axes.masks[axis]
-    parts = [basis for basis in layout.warps if basis & along]
-    if not parts:
-        return None
-    drop, count = without_axis(layout.shape, axis), 1 << len(parts)
-    shape = (layout.axes.size // layout.axes.extents[axis], count)
-    written = layout.mapped(shape, lambda basis: 1 << parts.index(basis) if basis in parts else drop(basis) * count)
-    movable = bits_in(count - 1) if count * len(written.registers) >= SHUFFLED_PARTS else []
-    lanes = tuple(basis or (movable.pop() if movable else 0) for basis in written.lanes)
-    return written, Layout(shape, lanes, tuple(basis & -count for basis in written.warps))
-
-
 def is_told_to_all(op: ir.Op) -> bool:
     """Does one thread do this for all that hold the element, so that they cannot disagree about its value?"""
     return isinstance(op, ir.Atomic | ir.AtomicCas) or (isinstance(op, ir.Load | ir.BoxLoad) and op.volatile)
@@ -97,8 +82,8 @@ def _bytes_needed(op: ir.Op, layouts: Layouts, threads: int, used: set[Value]) -
         size = layouts[op].axes.size if op.result.shape else 1
         return size * op.result.element.size if has_copies and op.result in used else 0
     if isinstance(op, ir.Reduce):
-        partial = partial_layouts(layouts[op], op.axis)
-        return side_by_side(partial[0].axes.size, combined_elements(op))[-1] if partial else 0
+        written = plan_reduction(layouts[op], op.axis).written
+        return side_by_side(written.axes.size, combined_elements(op))[-1] if written else 0
     if isinstance(op, ir.Scan):
         layout = layouts[op]
         along = layout.axes.masks[op.axis]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright import ir
-from tilewright.gpu.emit.shared import in_order, read_shared, write_shared
+from tilewright.gpu.emit.shared import Place, in_order, read_shared, write_shared
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.emit.words import from_words, to_words, word_types
 from tilewright.gpu.indexing import without_axis
 from tilewright.gpu.layout import Layout, bits_in, blocked
-from tilewright.gpu.scratch import combined_elements, neutral_element, partial_layouts, side_by_side
+from tilewright.gpu.reductions import plan_reduction
+from tilewright.gpu.scratch import combined_elements, neutral_element, side_by_side
+from tilewright.gpu.shared_layout import plan_exchange
 from tilewright.llvm.emitter import Reg, bits_of
 
 Item = tuple[Reg, ...]  # one element of each input
@@ -61,15 +65,22 @@ class _Combiner:
             moved.append(from_words(out, words, reg.type)[0])
         return tuple(moved)
 
-    def within_warps(self, items: Items, layout: Layout, axis: int) -> Items:
+    def within_warps(self, items: Items, layout: Layout, axis: int, given_away: Sequence[int] = ()) -> Items:
         along = layout.axes.masks[axis]
         for bit in bits_in(layout.register_mask & along):
-            pairs = ((register, item) for register, item in items.items() if not register & bit)
-            items = {r: self.combine(item, items[r | bit]) if r | bit in items else item for r, item in pairs}
+            lows = ((register, item) for register, item in items.items() if not register & bit)
+            items = {r: self.combine(item, items[r | bit]) if r | bit in items else item for r, item in lows}
         for position, basis in enumerate(layout.lanes):
-            if basis & along:
-                later = self.has_bit(position)
-                items = {r: self.in_order(later, item, self.shuffle(item, position)) for r, item in items.items()}
+            if not basis & along:
+                continue
+            later, bit = self.has_bit(position), given_away[position] if given_away else 0
+            pairs = {r: (item, items.get(r | bit, item)) for r, item in items.items() if not r & bit}
+            items = {
+                r: self.in_order(
+                    later, self.choose(later, high, low), self.shuffle(self.choose(later, low, high), position)
+                )
+                for r, (low, high) in pairs.items()
+            }
         return items
 
     def places(self, count: int) -> list[tuple[Reg, ir.Element]]:
@@ -105,20 +116,21 @@ class _Combiner:
 
 @lowers(ir.Reduce)
 def _reduce(t: Threads, op: ir.Reduce) -> None:
-    combiner = _Combiner(t, op)
-    layout, drop = combiner.layout, without_axis(combiner.layout.shape, op.axis)
-    items = {
-        drop(register): item for register, item in combiner.within_warps(combiner.items(), layout, op.axis).items()
-    }
-    if partial := partial_layouts(layout, op.axis):
-        written, read = partial
-        parts = written.shape[1]
-        places = [in_order(start, written, element.size) for start, element in combiner.places(written.axes.size)]
+    combiner, layout = _Combiner(t, op), t.layout(op)
+    (result, given_away, written, read), drop = plan_reduction(layout, op.axis), without_axis(layout.shape, op.axis)
+    items = {drop(r): item for r, item in combiner.within_warps(combiner.items(), layout, op.axis, given_away).items()}
+    if written and read:
+        parts, size = written.shape[1], written.axes.size
+        places = [
+            Place(start, plan_exchange(written, read, element.size, size * element.size).shared)
+            for start, element in combiner.places(size)
+        ]
         for at, place in enumerate(places):
             tile = {register * parts: item[at] for register, item in items.items()}
             write_shared(t, place, written, tile, list(tile))
         t.barrier()
-        wanted = [register for register in read.registers if register // parts in items]
+        real = set(result.registers)
+        wanted = [register for register in read.registers if register // parts in real]
         tiles = [read_shared(t, place, read, reg.type, wanted) for place, reg in zip(places, items[0], strict=True)]
         items = combiner.within_warps(
             {register: tuple(tile[register] for tile in tiles) for register in wanted}, read, 1

@@ -1,0 +1,160 @@
+"""Which schedule ordinary kernels get, and why they are refused a faster one. tests/kernels checks their values."""
+
+import re
+
+import numpy as np
+import pytest
+from support.arrays import bfloat16
+
+import tilewright as tw
+import tilewright.language as tl
+from tilewright.errors import OutOfResources
+
+
+def planned(kernel, *args, target="sim:sm_90", **options):
+    compiled = kernel.warmup(*args, grid=(1,), target=target, **options)
+    return compiled, "\n".join(remark.text for remark in compiled.remarks)
+
+
+def arrays(count, dtype=np.float16):
+    return [np.zeros(64, dtype) for _ in range(count)]
+
+
+@tw.jit
+def product(a, b, c, rows, counts, M, N, K, STYLE: tl.constexpr):
+    m, n, k = tl.program_id(0) * 128 + tl.arange(0, 128), tl.program_id(1) * 128 + tl.arange(0, 128), tl.arange(0, 64)
+    source = (
+        m % M
+        if STYLE == "wrapped" or STYLE == "wrapped and summed"
+        else tl.load(rows + m)
+        if STYLE == "gathered"
+        else m
+    )
+    left = a + source[:, None] * K + k[None, :]
+    total = tl.zeros((128, 128), tl.float32)
+    for done in range(0, tl.load(counts + tl.program_id(0)) if STYLE == "uneven" else K, 64):
+        x = tl.load(left, mask=k[None, :] < K - done, other=1.0 if STYLE == "filled" else 0.0)
+        total = tl.dot(x, tl.load(b + (done + k)[:, None] * N + n[None, :], mask=n[None, :] < N), total)
+        left += 64
+        if STYLE == "fenced":
+            tl.debug_barrier()
+    if STYLE == "wrapped and summed":
+        total += tl.sum(total, 0)[None, :]
+    if STYLE == "locked":
+        while tl.atomic_cas(counts, 0, 1) == 1:
+            pass
+    tl.store(c + m[:, None] * N + n[None, :], total, mask=(m[:, None] < M) & (n[None, :] < N))
+
+
+def plan_product(style, size=4096, **options):
+    return planned(product, *arrays(3), *arrays(2, np.int32), 1000, size, size, style, **options)
+
+
+@pytest.mark.parametrize("style", ["plain", "wrapped"])
+@pytest.mark.parametrize("size", [4096, 7000])
+def test_pointers_and_masks_become_tma_and_a_persistent_producer(style, size):
+    compiled, remarks = plan_product(style, size)
+    assert remarks.count("fetched by the producer, with TMA") == 2 and "stored with TMA" in remarks
+    assert "each block runs programs in turn" in remarks
+    assert not re.search(r"\b(ld|st)\.global", compiled.asm["ptx"])
+    assert "wgmma.wait_group.sync.aligned 1" in compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    "style,reason",
+    [
+        ("gathered", "no TMA: the addresses are gathered"),
+        ("wrapped and summed", "the rows that wrap around are used"),
+        ("filled", "copies fill with zero"),
+        ("fenced", "may not pass the barrier on line"),
+        ("uneven", "not persistent: programs differ in length"),
+        ("locked", "not persistent: programs may wait for one another"),
+    ],
+)
+def test_what_is_declined_says_why(style, reason):
+    compiled, _ = plan_product(style)
+    assert any(reason in remark.text and remark.declined and remark.span for remark in compiled.remarks)
+
+
+def test_odd_strides_get_no_engine():
+    compiled, remarks = plan_product("plain", 4097)
+    assert "not known to be aligned" in remarks and "cp.async.bulk" not in compiled.asm["ptx"]
+
+
+def test_without_a_producer_the_loop_prefetches():
+    compiled, remarks = plan_product("plain", target="sim:sm_80", num_stages=4)
+    assert remarks.count("prefetched by cp.async, 4 stages") == 2
+    assert "cp.async.wait_group 2" in compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize("target", ["sim:sm_90", "sim:sm_86"])
+def test_stages_that_do_not_fit_are_dropped(target):
+    compiled, _ = plan_product("plain", target=target, num_stages=8)
+    assert compiled.metadata.shared <= {"sim:sm_90": 227, "sim:sm_86": 99}[target] << 10
+
+
+@tw.jit
+def square(x, out, T: tl.constexpr):
+    at = tl.arange(0, T)[:, None] * T + tl.arange(0, T)[None, :]
+    tl.store(out + at, tl.dot(tl.load(x + at), tl.load(x + at + T * T)))
+
+
+def test_operands_that_cannot_fit_are_refused():
+    with pytest.raises(OutOfResources, match=r"out of shared memory: the kernel needs \d+"):
+        planned(square, *arrays(2, np.float32), 256)
+
+
+@tw.jit
+def attend(q, k, v, out, TN: tl.constexpr):
+    m, d = tl.program_id(0) * 128 + tl.arange(0, 128), tl.arange(0, 64)
+    queries, total = tl.load(q + m[:, None] * 64 + d[None, :]), tl.zeros((128, 64), tl.float32)
+    for start in range(0, (tl.program_id(0) + 1) * 128, TN):
+        n = start + tl.arange(0, TN)
+        scores = tl.dot(queries, tl.load(k + n[None, :] * 64 + d[:, None]))
+        weights = tl.exp2(tl.where(m[:, None] >= n[None, :], scores, -float("inf")))
+        total = tl.dot(weights.to(tl.bfloat16), tl.load(v + n[:, None] * 64 + d[None, :]), total)
+    tl.store(out + m[:, None] * 64 + d[None, :], total)
+
+
+def test_chained_dots_are_rotated_and_stay_in_registers():
+    compiled, remarks = planned(attend, *arrays(4, bfloat16), 64, num_warps=8)
+    for decision in ("rotated", "skipped in the trips where it hides nothing", "longest programs first"):
+        assert decision in remarks
+    assert "st.shared" not in compiled.asm["ptx"] and "ldmatrix" not in compiled.asm["ptx"]
+
+
+def test_an_invariant_operand_of_wgmma_is_never_in_registers():
+    """ptxas 13.0 reuses such registers within the loop, which only a real card would show."""
+    _, remarks = planned(attend, *arrays(4, bfloat16), 32, num_warps=8)
+    assert re.findall("A from (.*)", remarks) == ["shared memory", "registers"]
+
+
+@tw.jit
+def to_half(x, out, N: tl.constexpr):
+    i = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + i, tl.load(x + i).to(tl.float16))
+
+
+def test_bytes_become_halves_without_packed_integer_additions():
+    """ptxas 13.0 can drop the constant of add.s16x2."""
+    ptx = planned(to_half, *arrays(1, np.int8), *arrays(1), 2048)[0].asm["ptx"]
+    assert "16x2" in ptx and "add.s16x2" not in ptx and "cvt.rn.f16" not in ptx
+
+
+@tw.jit
+def flattened(x, out, n, N: tl.constexpr):
+    i = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + i, tl.load(x + i % 768 + 1024 * (i // 768), mask=i < n), mask=i < n)
+
+
+@pytest.mark.parametrize("n", [4096, 4099])
+def test_accesses_are_sixteen_bytes_wide_whatever_the_length(n):
+    ptx = planned(flattened, *arrays(2), n, 1024)[0].asm["ptx"]
+    assert ptx.count("ld.global.nc.v4.b32") == ptx.count("st.global.v4.b32") == 1
+    assert ("global.nc.b16" in ptx) == (n % 8 != 0)
+    assert "bar.sync" not in ptx
+
+
+def test_the_code_of_a_long_tile_does_not_grow_with_it():
+    sizes = [len(planned(to_half, *arrays(1, np.float32), *arrays(1), n)[0].asm["ptx"]) for n in (1 << 16, 1 << 20)]
+    assert sizes[1] < 1.1 * sizes[0]
