@@ -1,0 +1,233 @@
+"""Turns boxes into Tile IR's views, through which NVIDIA's compiler uses wide accesses and the copy engine.
+
+A view is an array with positive extents and strides, cut into tiles. A box is tile 0 of the view that starts at its
+pointer and ends at its bounds. In a loop whose every trip moves the box on by one tile, it is tile `trip` of a single
+view, which is made once, before the loop. A tile that lies wholly outside its view is undefined, so what the bounds and
+strides leave open is tested first, and the other branch keeps the boxes, which become tiles of pointers.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright import ir
+from tilewright.analysis import polynomial
+from tilewright.analysis.polynomial import Polynomial, Polynomials
+from tilewright.analysis.ranges import constant
+from tilewright.analysis.runs import analyse_runs
+from tilewright.analysis.views import scalar_behind
+from tilewright.ir import Block, Builder, Effect, Op, Shape, Type, Value, i64
+from tilewright.ir.core import op
+from tilewright.passes.boxes.accesses import unclamped
+
+
+@op()
+class View(Op):
+    """Its result stands for the view. `divisors` are what divides the address, each extent and each stride."""
+
+    pointer: Value
+    extents: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    tile: Shape
+    padding: str
+    divisors: tuple[int, ...]
+
+    def result_types(self) -> Sequence[Type]:
+        return [Type(self.pointer.element, self.tile)]
+
+
+@op(effects=Effect.READ)
+class ViewLoad(ir.Access):
+    view: Value
+    index: tuple[Value, ...]
+
+    def result_types(self) -> Sequence[Type]:
+        return [Type(self.view.pointee, self.view.shape)]
+
+
+@op(effects=Effect.WRITE)
+class ViewStore(ir.Access):
+    view: Value
+    index: tuple[Value, ...]
+    value: Value
+
+
+View.mnemonic, ViewLoad.mnemonic, ViewStore.mnemonic = "view", "view_load", "view_store"
+
+
+class _Walk(NamedTuple):
+    """How a box moves through a loop: from `base + offset`, along `axis`, towards `end` if it has a bound there."""
+
+    base: Value
+    offset: Polynomial
+    axis: int
+    end: Polynomial | None
+
+
+def _padding(box: ir.BoxAccess) -> str | None:
+    """The name in Tile IR of what a load gives past its bounds."""
+    if not isinstance(box, ir.BoxLoad) or not any(box.upper):
+        return "Missing"
+    fill = constant(scalar_behind(box.other) or box.other) if box.other else 0
+    if fill == 0 and math.copysign(1, fill) > 0:
+        return "Zero"
+    has_infinities = box.pointer.pointee.is_float and box.pointer.pointee.bits > 8
+    return {math.inf: "PosInf", -math.inf: "NegInf"}.get(fill) if has_infinities and fill else None
+
+
+def _obstacle(box: ir.BoxAccess) -> str | None:
+    if box.pointer.shape or box.mask or any(box.lower):
+        return "it is not a box with only upper bounds"
+    if any(n > 1 and (s is None or (constant(s) or 1) < 0) for n, s in zip(box.shape, box.strides, strict=True)):
+        return "a stride is not positive"
+    if box.pointer.pointee.is_bool or box.effects & Effect.ORDER:
+        return "it is of booleans, or volatile"
+    return None if _padding(box) else "views fill only with zero or an infinity"
+
+
+class Views:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel, self.runs, self.polynomials = kernel, analyse_runs(kernel), Polynomials()
+        self.build = Builder()
+        self._rewrite(kernel.body)
+
+    def _rewrite(self, block: Block) -> None:
+        ops, block.ops = block.ops, []
+        with self.build.inside(block):
+            for current in ops:
+                self.build.span = current.span
+                if isinstance(current, ir.For) and (walks := self._walks(current)):
+                    self._loop(current, walks)
+                elif isinstance(current, ir.BoxAccess) and not (reason := _obstacle(current)):
+                    self._single(current)
+                else:
+                    if isinstance(current, ir.BoxAccess):
+                        self.kernel.remark(current, "views", f"a tile of pointers: {reason}", declined=True)
+                    for inner in current.blocks:
+                        self._rewrite(inner)
+                    block.ops.append(current)
+
+    def _view(
+        self, box: ir.BoxAccess, pointer: Value, strides: Sequence[Value | None], bounds: Sequence[Value | None]
+    ) -> tuple[Value, list[Value]]:
+        """The view, and the conditions on which it is well formed."""
+        build, runs = self.build, self.runs
+        extents = [build.cast(b, i64) if b else build.const(n, i64) for b, n in zip(bounds, box.shape, strict=True)]
+        steps = [s if s and n > 1 else build.const(1, i64) for s, n in zip(strides, box.shape, strict=True)]
+        facts = [runs.divisor(box.pointer)]
+        facts += [min(runs.divisor(b), n) if b else n for b, n in zip(box.upper, box.shape, strict=True)]
+        facts += [runs.divisor(s) if s and n > 1 else 1 for s, n in zip(box.strides, box.shape, strict=True)]
+        view = build(View(pointer, tuple(extents), tuple(steps), box.shape, _padding(box) or "", tuple(facts)))
+        return view, [build.compare("gt", x, 0) for x in (*extents, *steps) if (constant(x) or 0) <= 0]
+
+    def _access(self, box: ir.BoxAccess, view: Value, index: Sequence[Value]) -> Op:
+        if isinstance(box, ir.BoxStore):
+            return ViewStore(box.pointer, view, tuple(index), box.value, span=box.span)
+        return ViewLoad(box.pointer, view, tuple(index), span=box.span)
+
+    def _choose(self, conditions: Sequence[Value], quick: Op, general: Op) -> None:
+        """Leaves the results of `general`, as computed by `quick` if the conditions hold."""
+        build, results = self.build, general.results
+        if conditions:
+            condition = functools.reduce(functools.partial(build.binary, "and"), conditions)
+            sides = Block(), Block()
+            for side, own in zip(sides, (quick, general), strict=True):
+                with build.inside(side):
+                    side.yields = list(build.emit(own).results)
+            quick = ir.If(condition, *sides)
+        build.emit(quick).results = results
+        for result in results:
+            result.op = quick
+
+    def _single(self, box: ir.BoxAccess) -> None:
+        view, conditions = self._view(box, box.pointer, box.strides, box.upper)
+        self._choose(conditions, self._access(box, view, [self.build.const(0, ir.i32)] * len(box.shape)), box)
+
+    # ---- Loops
+
+    def _walks(self, loop: ir.For) -> dict[ir.BoxAccess, _Walk]:
+        if (constant(loop.step) or 0) <= 0 or loop.index.element is not ir.i32:
+            return {}
+        boxes = [box for box in loop.body.ops if isinstance(box, ir.BoxAccess) and not _obstacle(box)]
+        inside = {*loop.body.args, *(result for each in loop.body.walk() for result in each.results)}
+        walks = {box: self._walk(box, loop, inside) for box in boxes}
+        return {box: walk for box, walk in walks.items() if walk}
+
+    def _progression(self, value: Value, loop: ir.For, inside: set[Value]) -> tuple[Polynomial, Polynomial] | None:
+        """Its value in the first trip, and what each trip adds."""
+        of, add = self.polynomials.of, polynomial.add
+        first: Polynomial = {}
+        step: Polynomial = {}
+        for factors, coefficient in of(value).items():
+            moving = [factor for factor in factors if factor in inside]
+            scale = {tuple([factor for factor in factors if factor not in inside]): coefficient}
+            if not moving:
+                first = add(first, scale)
+                continue
+            if len(moving) > 1 or moving[0] not in loop.body.args:
+                return None
+            position = loop.body.args.index(moving[0]) - 1
+            start = of(loop.inits[position] if position >= 0 else loop.start)
+            rise = add(of(loop.body.yields[position]), of(moving[0]), -1) if position >= 0 else of(loop.step)
+            if any(factor in inside for term in rise for factor in term):
+                return None
+            first, step = add(first, polynomial.multiply(scale, start)), add(step, polynomial.multiply(scale, rise))
+        return first, step
+
+    def _walk(self, box: ir.BoxAccess, loop: ir.For, inside: set[Value]) -> _Walk | None:
+        base, offset, step = box.pointer, Polynomial(), Polynomial()
+        while base in inside:
+            part = self._progression(base.op.offset, loop, inside) if isinstance(base.op, ir.AddPtr) else None
+            if part is None or not isinstance(base.op, ir.AddPtr):
+                return None
+            base, offset, step = base.op.pointer, polynomial.add(offset, part[0]), polynomial.add(step, part[1])
+        for axis, (extent, stride, upper) in enumerate(zip(box.shape, box.strides, box.upper, strict=True)):
+            if extent > 1 and stride and step == polynomial.multiply(self.polynomials.of(stride), {(): extent}):
+                if inside.intersection([*box.strides, *box.upper[:axis], *box.upper[axis + 1 :]]):
+                    return None
+                if upper is None:
+                    return _Walk(base, offset, axis, None)
+                end = self._progression(unclamped(upper, extent), loop, inside)
+                return _Walk(base, offset, axis, end[0]) if end and end[1] == {(): -extent} else None
+        return None
+
+    def _evaluate(self, terms: Polynomial) -> Value:
+        build, total = self.build, self.build.const(0, i64)
+        for factors, coefficient in terms.items():
+            term = build.const(coefficient, i64)
+            for factor in factors:
+                term = build.binary("mul", term, build.cast(factor, i64))
+            total = build.binary("add", total, term)
+        return total
+
+    def _loop(self, loop: ir.For, walks: dict[ir.BoxAccess, _Walk]) -> None:
+        build, general = self.build, loop.clone({})
+        start, stop, step = (build.cast(x, i64) for x in (loop.start, loop.stop, loop.step))
+        last_trip = build.binary("div", build.binary("sub", build.binary("sub", stop, start), 1), step)
+        last_trip = build.binary("max", last_trip, 0)
+        with build.inside(Block()) as head:
+            trip = build.binary("div", build.binary("sub", loop.index, loop.start), loop.step)
+            zero = build.const(0, ir.i32)
+        conditions = []
+        for box, walk in walks.items():
+            last_start = build.binary("mul", last_trip, box.shape[walk.axis])
+            end = build.binary("add", last_start, box.shape[walk.axis])
+            if walk.end is not None:
+                end = build.binary("min", end, self._evaluate(walk.end))
+                conditions.append(build.compare("gt", end, last_start))
+            pointer = build(ir.AddPtr(walk.base, self._evaluate(walk.offset)))
+            bounds = [end if axis == walk.axis else bound for axis, bound in enumerate(box.upper)]
+            view, needs = self._view(box, pointer, box.strides, bounds)
+            conditions += [need for need in needs if need.op and need.op.operands[0] is not end]
+            access = self._access(box, view, [trip if axis == walk.axis else zero for axis in range(len(bounds))])
+            access.results, loop.body.ops[loop.body.ops.index(box)] = box.results, access
+            for result in access.results:
+                result.op = access
+            self.kernel.remark(box, "views", "one view serves every trip of the loop")
+        loop.body.ops[:0] = head.ops
+        self._rewrite(loop.body)
+        general.results = loop.results
+        self._choose(conditions, loop, general)
