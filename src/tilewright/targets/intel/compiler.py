@@ -29,7 +29,8 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     name = "kernel_" + symbol_for(kernel.name)  # OpenCL's own functions have plain names such as `dot` and `min`
     asm["llir"], gpu = _write_module(plan, name)
     asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
-    machine = codegen.target_machine(TRIPLE, opt=0)
+    # A new one each time: this back end keeps pointers into the last module that it saw, and crashes on them.
+    machine = codegen.binding().Target.from_triple(TRIPLE).create_target_machine(opt=0)
     return Binary(
         target,
         name,
