@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright import ir
-from tilewright.gpu.ops import Buffer, Channel, views_of
+from tilewright.gpu.ops import Buffer, Channel, SharedStore, views_of
 from tilewright.gpu.scratch import Scratch
 
 SMALL = 2048  # bytes
@@ -41,6 +41,22 @@ def place_in_turn(buffers: Iterable[Buffer], start: int) -> int:
         buffer.offset = align(start, buffer.alignment)
         start = buffer.offset + buffer.size
     return start
+
+
+def store_late(block: ir.Block) -> None:
+    """Keeps each operand in registers until just before its buffer is used, so that fewer buffers are live at once."""
+    waiting: dict[Buffer, list[ir.Op]] = {}
+    ops, block.ops = block.ops, []
+    for op in ops:
+        if isinstance(op, SharedStore) and type(op.view.buffer) is Buffer:
+            waiting.setdefault(op.view.buffer, []).append(op)
+            continue
+        for inner in ir.Block(ops=[op]).walk():
+            block.ops += [store for view in views_of(inner) for store in waiting.pop(view.buffer, ())]
+        for nested in op.blocks:
+            store_late(nested)
+        block.ops.append(op)
+    block.ops += [store for stores in waiting.values() for store in stores]
 
 
 def _live_ranges(kernel: ir.Kernel, scratch: dict[ir.Op, Scratch]) -> dict[Buffer, list[int]]:

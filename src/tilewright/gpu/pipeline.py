@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 from tilewright import ir
 from tilewright.analysis.runs import Runs, analyse_runs
 from tilewright.errors import OutOfResources
 from tilewright.gpu import resources, rings
-from tilewright.gpu.allocate import allocate
+from tilewright.gpu.allocate import allocate, store_late
 from tilewright.gpu.assign import Layouts, assign_layouts
 from tilewright.gpu.barriers import insert_barriers, relax_accumulations
 from tilewright.gpu.dots import legalise_dots
@@ -186,7 +187,9 @@ class _Planner:
     def place(self, kernel: ir.Kernel, warps: int) -> Plan:
         """Finishes a kernel that has one role."""
         role = self.lay_out(kernel, warps)
-        for room in EXCHANGE_ROOMS:
+        for late, room in itertools.product((False, True), EXCHANGE_ROOMS):
+            if late:
+                store_late(kernel.body)
             role.scratch = plan_scratch(kernel, role.layouts, warps * self.target.lanes, room)
             if (shared_bytes := allocate(kernel, role.scratch, 0)) <= self.limit:
                 break
