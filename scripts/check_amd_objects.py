@@ -81,7 +81,10 @@ def main(tinygrad, library, *processors):
     sys.path.insert(0, tinygrad)
     failed = False
     for processor in processors or PROCESSORS:
-        for workload in softmax(), matmul((80, 96, 80), (64, 64, 32), result=np.float16), attention(64, 32, (64, 32)):
+        workloads = [softmax(), matmul((80, 96, 80), (64, 64, 32), result=np.float16)]
+        if processor.startswith("gfx9"):  # the emulator reads the literal of RDNA's v_permlanex16_b32 as zero
+            workloads.append(attention(64, 32, (64, 32)))
+        for workload in workloads:
             simulated = workload.launch(f"sim:{processor}")
             kernel = CompiledKernel(simulated.src, processor, simulated.options, simulated.settings)
             comgr = Comgr(library, kernel.asm["hsaco"])

@@ -107,13 +107,12 @@ def _barriers_order_global(kernel: ir.Kernel) -> bool:
 def _write_module(plan: Plan, facts: GpuTarget, processor: Processor, options: Options, name: str) -> tuple[str, Amd]:
     out, kernel, threads = Emitter(), plan.consumer.kernel, plan.warps * facts.lanes
     gpu = Amd(out, facts, processor, options.enable_fp_fusion, _barriers_order_global(kernel))
-    gpu.reads_grid = any(isinstance(op, ir.NumPrograms) for op in kernel.walk())
     locations = Locations(name, kernel.span)
     declared, params = declare_params(gpu, kernel, "ptr addrspace(1)")
     run_programs(Threads(gpu, locations, plan.consumer, params, gpu.thread_id()), plan)
     declared += [str(gpu.log)] * bool(gpu.messages)
 
-    attributes = [f'"amdgpu-no-{input}"' for input in (*_UNUSED, *["implicitarg-ptr"] * (not gpu.reads_grid))]
+    attributes = [f'"amdgpu-no-{input}"' for input in _UNUSED]
     attributes += [f'"amdgpu-flat-work-group-size"="{threads},{threads}"', '"uniform-work-group-size"="true"']
     attributes.append('"amdgpu-agpr-alloc"="0"')  # given accumulation registers, LLVM moves the sums about on each trip
     if options.waves_per_eu:

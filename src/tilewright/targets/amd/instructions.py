@@ -32,7 +32,6 @@ class Amd(Instructions):
         super().__init__(out, target, AmdArithmetic(out, fuse, processor))
         self.processor, self.orders_global = processor, orders_global
         self.atomic_bytes = 4
-        self.reads_grid = False
         self.messages: list[log.Message] = []
         self.log = Reg(out, "ptr addrspace(1)", "%log")
 
@@ -49,8 +48,6 @@ class Amd(Instructions):
 
     def block_count(self, axis: int) -> Reg:
         """The runtime puts the grid first among the hidden arguments."""
-        if not self.reads_grid:
-            return self.out.undefined("i32")
         hidden = self.out.intrinsic("ptr addrspace(4)", "amdgcn.implicitarg.ptr")
         field = self.out.pure(hidden.type, f"getelementptr i32, {hidden}, i32 {axis}")
         return self.out.pure("i32", f"load i32, {field}, align 4, !invariant.load !{{}}")
@@ -98,7 +95,7 @@ class Amd(Instructions):
                 expected, value = (out.bitcast(x, word) for x in data)
                 if dtype.bits >= 32:
                     return [self._swap(op, order, address, expected, value)]
-            elif not dtype.is_float or op.fn == "xchg":
+            elif op.fn == "xchg" or (dtype.is_int and (op.fn == "add" or op.scope != "sys")):
                 name = "u" * (op.fn in ("min", "max") and not dtype.is_signed) + op.fn
                 return [self._update(op, name, order, address, out.bitcast(data[0], word))]
             elif dtype.bits >= 32 and self._adds(op):
@@ -117,7 +114,7 @@ class Amd(Instructions):
             self.atomic(op, "relaxed", address + at * op.value.dtype.size, live, [element])
 
     def _adds(self, op: ir.Atomic) -> bool:
-        """The host's memory takes no float additions, and the system's scope may mean that."""
+        """The system's scope may mean the host's memory, which takes only exchanges and integer additions."""
         return op.value.dtype in self.processor.float_atomics and op.scope != "sys"
 
     def _update(self, op: ir.Atomic, name: str, order: str, address: Reg, value: Reg) -> Reg:
@@ -130,7 +127,7 @@ class Amd(Instructions):
         return self.out.pure(value.type, f"extractvalue {self.out.effect(f'{{{value.type}, i1}}', text)}, 0")
 
     def _by_swapping(self, op: ir.Atomic | ir.AtomicCas, order: str, address: Reg, data: Sequence[Reg]) -> Reg:
-        """A float addition, or a 16-bit compare-and-swap, as a loop on the whole word. Gives the old bits."""
+        """What the hardware lacks, as a loop on the whole word. Gives the old bits."""
         out, dtype = self.out, op.value.dtype
         bits = max(dtype.bits, 32)
         shift = out.resize(address & 2, bits) * 8 if dtype.bits < bits else out.const(f"i{bits}", 0)
@@ -141,7 +138,8 @@ class Amd(Instructions):
                 expected, value = (out.bitcast(x, old.type) for x in data)
                 new = out.select(out.icmp("eq", old, expected), value, old)
             else:
-                total = self.arithmetic.binary("add_rn", dtype, out.bitcast(old, data[0].type), data[0])
+                fn = "add_rn" if dtype.is_float else op.fn
+                total = self.arithmetic.binary(fn, dtype, out.bitcast(old, data[0].type), data[0])
                 new = out.bitcast(total, old.type)
             changed = state[0] ^ out.resize(old ^ new, bits) << shift
             found = self._swap(op, order, address & -(bits // 8), state[0], changed)
