@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import multiprocessing
+import os
 import sys
 import tempfile
 import threading
@@ -87,8 +89,11 @@ def replay(options, environment):
 
 def main():
     options = parse_options()
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    on_card = any(target.startswith("cuda") for target in options.targets)
+    multiprocessing.set_forkserver_preload(["__main__", *["torch"] * on_card])  # imported once for all the workers
     with tempfile.TemporaryDirectory() as cache:
-        environment = {"TILEWRIGHT_CACHE_DIR": cache, "TILEWRIGHT_VERIFY": "1", "OPENBLAS_NUM_THREADS": "1"}
+        environment = {"TILEWRIGHT_CACHE_DIR": cache, "TILEWRIGHT_VERIFY": "1"}
         return replay(options, environment) if options.replay else Campaign(options, environment).run()
 
 

@@ -104,7 +104,7 @@ class Worker:
 
     def _ask(self, text, target):
         if self.process is None:
-            context = multiprocessing.get_context("spawn")
+            context = multiprocessing.get_context("forkserver")
             self.connection, theirs = context.Pipe()
             self.process = context.Process(target=_serve, args=(theirs, self.environment), daemon=True)
             self.process.start()

@@ -27,7 +27,6 @@ class Launcher:
     def __init__(self, target):
         self.target = target
         self.on_card = target.startswith("cuda")
-        self.is_gpu = self.on_card or target.startswith("sim:")
 
     def __call__(self, kernel, grid, *args, **options):
         grid = (grid,) if isinstance(grid, int) else grid
