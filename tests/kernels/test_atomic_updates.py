@@ -123,3 +123,14 @@ def test_the_last_program_sees_every_result(launch):
     x, out = whole((10, 200), np.int64, 0, 999), blank(1, np.int64)
     launch(last_one_adds_up, 10, x, blank(10, np.int64), np.int32([0]), out, 200, 10)
     same(out, [x.sum()])
+
+
+@tw.jit
+def add_by_descriptor(x, out, m, n):
+    tl.make_tensor_descriptor(out, [m, n], [48, 1], [16, 32]).atomic_add([4, 16], get(x, (16, 32)))
+
+
+def test_a_descriptor_adds_within_its_bounds(launch):
+    x, out = whole((16, 32), np.float32), blank((20, 48), np.float32, 0)
+    launch(add_by_descriptor, 3, x, out, 14, 44)
+    same(out, np.pad(3 * x[:10, :28], ((4, 6), (16, 4))))

@@ -284,3 +284,17 @@ def test_the_summed_axis_wraps_and_rows_end_between_vectors(launch):
     launch(ring_of_columns, 1, a, b, c, 50, 64)
     same(c[:, :50], (wide(a)[:, np.arange(192) % 128] @ b)[:, :50])
     same(c[:, 50:], -99)
+
+
+@tw.jit
+def scaled_dot(a, a_scales, b, b_scales, out, T: tl.constexpr):
+    left, right = get(a, (T, 64)), get(b, (64, T))
+    put(out, tl.dot_scaled(left, get(a_scales, (T, 2)), "e4m3", right, get(b_scales, (T, 2)), "e5m2"))
+
+
+def test_each_block_of_32_has_its_own_scale(launch):
+    a, b, out = whole((32, 64), FP8[0]), whole((64, 32), FP8[1], seed=1), blank((32, 32), f32)
+    a_scales, b_scales = (whole((32, 2), np.uint8, 125, 129, seed) for seed in (2, 3))
+    launch(scaled_dot, 1, a, a_scales, b, b_scales, out, 32)
+    left, right = (2.0 ** (wide(scales) - 127).repeat(32, 1) for scales in (a_scales, b_scales))
+    same(out, (wide(a) * left) @ (wide(b) * right.T))

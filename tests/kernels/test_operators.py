@@ -5,11 +5,13 @@ import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 from support.arrays import FLOATS, FP8, INTEGERS, blank, each, is_float, normal, same, wide
 from support.sources import load
 
 import tilewright as tw
 import tilewright.language as tl
+from tilewright.errors import UnsupportedError
 
 
 def evaluate(launch, expressions, a, b, dtype):
@@ -251,3 +253,41 @@ def test_random_numbers_are_those_of_triton(launch):
     launch(draw, 1, integers, uniform, 42)
     same(integers, [2632642643, 4242219303, 3547071013, 3133604981])
     same(uniform, [0.77408016, 0.024562696, 0.34826630, 0.54080141])
+
+
+@tw.jit
+def signed_root(x):
+    root = 0
+    while (root + 1) * (root + 1) <= tl.abs(x):
+        root += 1
+    return root if x > 0 else -root
+
+
+@tw.jit
+def map_roots(x, out):
+    i = tl.arange(0, 64)
+    tl.store(out + i, tl.map_elementwise(signed_root, tl.load(x + i)))
+
+
+def test_a_scalar_function_with_a_loop_maps_over_a_tile(launch):
+    x, out = 5 * np.arange(-32, 32, dtype=np.int32), blank(64, np.int32)
+    launch(map_roots, 1, x, out)
+    same(out, np.sign(x) * np.floor(np.sqrt(np.abs(x))))
+
+
+@tw.jit
+def complement_in_fours(x, out):
+    i = tl.arange(0, 1024)
+    tl.store(out + i, tl.inline_asm_elementwise("not.b32 $0, $1;", "=r,r", [tl.load(x + i)], tl.int8, True, 4))
+
+
+def test_inline_ptx(launch):
+    x, out = np.arange(1024).astype(np.int8), blank(1024, np.int8)
+    if launch.target in ("cpu", "interpreter"):
+        with pytest.raises(UnsupportedError, match="asm|assembly"):
+            launch(complement_in_fours, 1, x, out)
+    elif launch.target == "cuda" or launch.target.startswith(("sim:sm_", "cuda:sm_")):
+        launch(complement_in_fours, 1, x, out)
+        same(out, ~x)
+    else:
+        pytest.skip("the assembly is NVIDIA's")

@@ -95,6 +95,11 @@ def test_sort(launch, shape, descending):
     check(launch, x, f"tl.sort(x, descending={descending})", np.sort(x)[..., :: -1 if descending else 1])
 
 
+def test_top_k(launch):
+    x = distinct((4, 64), np.int32)
+    check(launch, x, "tl.topk(x, 8)", np.sort(x)[:, :-9:-1])
+
+
 @tw.jit
 def gather(x, index, out, HAVE: tl.constexpr, WANT: tl.constexpr, AXIS: tl.constexpr):
     put(out, tl.gather(get(x, HAVE), get(index, WANT), AXIS))

@@ -24,11 +24,13 @@ def softmax(x, out, n, BLOCK: tl.constexpr):
     tl.store(out + tl.program_id(0) * n + i, weights / tl.sum(weights, 0), mask=i < n)
 
 
-@each("n,block,warps", [(781, 1024, 4), (96, 96, 1), (12288, 16384, 16)])
+@each("n,block,warps", [(781, 1024, 4), (96, 96, 1), (12288, 16384, 16), (50257, 65536, 16)])
 def test_softmax(launch, n, block, warps):
     x, out = normal((3, n)), blank((3, n), np.float32)
     launch(softmax, 3, x, out, n, block, num_warps=warps)
     close(out, softmax_of(wide(x)), 1e-5)
+    launch(softmax, 3, x, x, n, block, num_warps=warps)
+    close(x, wide(out), 1e-5)
 
 
 @tw.jit

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.ir import Builder, DType, Op, Shape, Value
 from tilewright.passes import folding
 from tilewright.passes.folding import Number
@@ -18,12 +19,6 @@ COMMUTATIVE = frozenset(
     {"add", "mul", "min", "max", "and", "or", "xor", "mulhi", "min_nan", "max_nan", "add_rn", "mul_rn", "eq", "ne"}
 )
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-
-
-def constant(value: Value | None) -> Number | None:
-    """The number in every element of `value`, if it is a constant."""
-    op = value.op if value else None
-    return op.value if type(op) is ir.Const else None
 
 
 def _folded(build: Builder, op: Op, number: Number | None) -> Value | None:

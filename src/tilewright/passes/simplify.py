@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.ir import Block, Builder, Effect, Kernel, Op, Value
 from tilewright.passes.dead_code import keep_carried
-from tilewright.passes.rewrites import COMMUTATIVE, RULES, constant, does_nothing
+from tilewright.passes.rewrites import COMMUTATIVE, RULES, does_nothing
 
 
 def simplify(kernel: Kernel) -> None:
