@@ -31,12 +31,12 @@ class TensorDescriptor:
     def __post_init__(self) -> None:
         self.check()
 
-    @classmethod
+    @staticmethod  # PyTorch recognises this very function, which a bound method would not be
     def from_tensor(
-        cls, tensor: Any, block_shape: Sequence[int], padding: str = "zero", round_f32_to_tf32: bool = False
+        tensor: Any, block_shape: Sequence[int], padding: str = "zero", round_f32_to_tf32: bool = False
     ) -> TensorDescriptor:
         strides = tensor.stride() if hasattr(tensor, "stride") else [step // tensor.itemsize for step in tensor.strides]
-        return cls(tensor, tensor.shape, strides, block_shape, padding, round_f32_to_tf32)
+        return TensorDescriptor(tensor, tensor.shape, strides, block_shape, padding, round_f32_to_tf32)
 
     def check(self) -> None:
         """Launches check again, since autotuning hooks change `block_shape`."""

@@ -35,6 +35,8 @@ _RUNTIMES = "install Intel's compute runtime for a GPU, or PoCL 7 to run on the 
 def _choose_device() -> Any:
     """A GPU if there is one, among the devices whose names contain TILEWRIGHT_OPENCL_DEVICE."""
     wanted = os.environ.get("TILEWRIGHT_OPENCL_DEVICE", "")
+    # With its default way of running work-groups, PoCL 7.1 gets some kernels with barriers wrong.
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
     try:
         found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error as error:
@@ -63,7 +65,7 @@ class OpenClDevice(Device):
         self.lock = threading.Lock()  # a kernel object holds its arguments, so one thread launches at a time
 
     def adjust(self, options: Options) -> Options:
-        return dataclasses.replace(options, shared_limit=min(self.handle.local_mem_size, 64 << 10))
+        return dataclasses.replace(options, shared_limit=self.handle.local_mem_size)
 
     def properties(self) -> dict[str, int]:
         own = {"multiprocessor_count": self.handle.max_compute_units, "max_shared_mem": self.handle.local_mem_size}

@@ -13,21 +13,21 @@ from tilewright.gpu.target import GpuTarget
 from tilewright.llvm import codegen
 from tilewright.targets.binary import Binary, Options
 from tilewright.targets.intel.emitter import SpirvEmitter
-from tilewright.targets.intel.instructions import OWN_SHARED_BYTES, SHARED, OpenCl
+from tilewright.targets.intel.instructions import FAILURE_BYTES, SHARED, OpenCl
 
 TRIPLE = "spirv64-unknown-unknown"
-# What every Intel GPU since Xe-LP allows. There are no matrix instructions yet: dots become multiply-adds.
-XE = GpuTarget("xe", lanes=32, shared_bytes=(64 << 10) - OWN_SHARED_BYTES, max_threads=512, thread_registers=128)
+# What every Intel GPU since Xe-LP allows. No matrix instructions are used: dots become multiply-adds.
+XE = GpuTarget("xe", lanes=32, shared_bytes=64 << 10, max_threads=512, thread_registers=128)
 
 
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     asm = {"ttir": ir.to_text(kernel)}
     stages: dict[str, str] | None = {} if options.keep_stages else None
-    if options.shared_limit:
-        options = dataclasses.replace(options, shared_limit=options.shared_limit - OWN_SHARED_BYTES)
-    plan = plan_kernel(kernel, XE, options, stages)
+    reserved = FAILURE_BYTES if any(isinstance(op, ir.Assert) for op in kernel.walk()) else 0
+    room = (options.shared_limit or XE.shared_bytes) - reserved
+    plan = plan_kernel(kernel, dataclasses.replace(XE, shared_bytes=room), options, stages)
     name = "kernel_" + symbol_for(kernel.name)  # OpenCL's own functions have plain names such as `dot` and `min`
-    asm["llir"], gpu = _write_module(plan, name)
+    asm["llir"], gpu = _write_module(plan, name, reserved)
     asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
     # A new one each time: this back end keeps pointers into the last module that it saw, and crashes on them.
     machine = codegen.binding().Target.from_triple(TRIPLE).create_target_machine(opt=0)
@@ -37,17 +37,17 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
         bytes(machine.emit_object(codegen.parse(asm["llir"], machine))),
         asm,
         threads=plan.warps * XE.lanes,
-        shared_bytes=OWN_SHARED_BYTES + plan.shared_bytes,  # declared in the module, not asked for at launch
+        shared_bytes=reserved + plan.shared_bytes,  # declared in the module, not asked for at launch
         remarks=tuple(dict.fromkeys(plan.consumer.kernel.remarks)),
         extra={"messages": tuple(gpu.messages)},
     )
 
 
-def _write_module(plan: Plan, name: str) -> tuple[str, OpenCl]:
+def _write_module(plan: Plan, name: str, reserved: int) -> tuple[str, OpenCl]:
     out, kernel = SpirvEmitter(), plan.consumer.kernel
-    gpu = OpenCl(out, XE)
+    gpu = OpenCl(out, XE, reserved)
     declared, params = declare_params(gpu, kernel, "ptr addrspace(1)")
-    if any(isinstance(op, ir.Assert) for op in kernel.walk()):
+    if reserved:
         gpu.clear_failure()
     locations = Locations(name, kernel.span, enabled=False)  # runtimes do not agree on SPIR-V's debug information
     run_programs(Threads(gpu, locations, plan.consumer, params, gpu.thread_id()), plan)
@@ -55,7 +55,7 @@ def _write_module(plan: Plan, name: str) -> tuple[str, OpenCl]:
     shape = f"!reqd_work_group_size !{{i32 {plan.warps * XE.lanes}, i32 1, i32 1}}"
     lines = [
         f'target triple = "{TRIPLE}"',
-        f"{SHARED} = internal addrspace(3) global [{OWN_SHARED_BYTES + plan.shared_bytes} x i8] undef, align 16",
+        f"{SHARED} = internal addrspace(3) global [{max(reserved + plan.shared_bytes, 1)} x i8] undef, align 16",
         *out.header,
         f"define spir_kernel void @{name}({', '.join(declared)}) convergent nounwind {shape}",
         f"!intel_reqd_sub_group_size !{{i32 {XE.lanes}}} {{",

@@ -10,7 +10,7 @@ from tilewright.llvm.emitter import Reg
 from tilewright.targets.intel.emitter import SpirvArithmetic, SpirvEmitter
 
 SHARED = "@tilewright_shared"
-OWN_SHARED_BYTES = 16  # before the plan's shared memory: a word that says whether an assertion has failed
+FAILURE_BYTES = 16  # in a kernel with assertions, shared memory starts with a word that says whether one has failed
 
 # From the SPIR-V specification: "Scope" and "Memory Semantics".
 _SCOPES = {"sys": 0, "gpu": 1, "cta": 2, "warp": 3}
@@ -33,8 +33,9 @@ class OpenCl(PortableInstructions):
     scopes = {"cta": 'syncscope("workgroup")', "gpu": 'syncscope("device")', "sys": ""}
     out: SpirvEmitter
 
-    def __init__(self, out: SpirvEmitter, target: GpuTarget) -> None:
+    def __init__(self, out: SpirvEmitter, target: GpuTarget, reserved: int) -> None:
         super().__init__(out, target, SpirvArithmetic(out, fuse=False))
+        self.reserved = reserved
         self.shared = out.pure("i64", f"ptrtoint ptr addrspace(3) {SHARED} to i64")
 
     def _query(self, name: str, axis: int) -> Reg:
@@ -66,7 +67,7 @@ class OpenCl(PortableInstructions):
         self._synchronize("MemoryBarrier", _SCOPES[scope], _ACQUIRE_RELEASE | _GLOBAL_MEMORY)
 
     def shared_start(self) -> Reg:
-        return self.out.i32(OWN_SHARED_BYTES)
+        return self.out.i32(self.reserved)
 
     def shared_pointer(self, address: Reg, offset: int) -> Reg:
         return self.out.convert("inttoptr", self.shared + self.out.resize(address + offset, 64), "ptr addrspace(3)")
