@@ -72,10 +72,14 @@ class _Assignment:
         self.versions: dict[tuple[Value, Layout], Value] = {}
         self.layouts: Layouts = {}
         self.combined: dict[ir.Shape, list[int]] = defaultdict(list)  # the axes that tiles of a shape are reduced along
+        # Runs are cut to suit this, since a thread that stored one in two halves would write half-empty sectors.
+        self.widest_stored: dict[ir.Shape, int] = defaultdict(int)
         self.by_rows = False
         for op in kernel.walk():
             if isinstance(op, ir.Combining):
                 self.combined[op.inputs[0].shape].append(op.axis)
+            if isinstance(op, ir.BoxStore):
+                self.widest_stored[op.shape] = max(self.widest_stored[op.shape], op.value.dtype.size)
             self.by_rows |= isinstance(op, Mma) and op.a is not None
 
     def blocked(self, shape: ir.Shape, axis: int = -1, run: int = 4) -> Layout:
@@ -97,7 +101,13 @@ class _Assignment:
         if axis is None:
             return Preference(False, ARBITRARY, self.blocked(box.shape, run=1))
         run = min(self.runs.aligned_group(box, axis), self.runs.live_group(box, axis, bounds=False))
-        return Preference(False, COALESCED, self.blocked(box.shape, axis, min(run, WIDEST // box.pointer.pointee.size)))
+        return Preference(
+            False,
+            COALESCED,
+            self.blocked(
+                box.shape, axis, min(run, WIDEST // max(box.pointer.pointee.size, self.widest_stored[box.shape]))
+            ),
+        )
 
     # ---- Forwards: preferences
 

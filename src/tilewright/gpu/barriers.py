@@ -10,7 +10,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright import ir
+from tilewright.analysis.advancing import advances_by_whole_tiles
 from tilewright.analysis.effects import Aliasing
+from tilewright.analysis.polynomial import Polynomials
 from tilewright.gpu.assign import Layouts
 from tilewright.gpu.ops import AwaitCopies, Buffer, Channel, CopyIn, CopyOut, SharedStore, Sync, views_of, writes_global
 from tilewright.gpu.scratch import Scratch
@@ -26,6 +28,7 @@ class SharedAccess(NamedTuple):
 class GlobalAccess(NamedTuple):
     op: ir.Op
     this_trip: bool = True  # its operands still have the values that they had then
+    left_behind: bool = False  # it was in an earlier trip, and the same box has since moved clear of it
 
 
 Pending = frozenset[SharedAccess | GlobalAccess]
@@ -49,6 +52,12 @@ def _past_barrier(pending: Pending) -> Pending:
     return frozenset(a for a in pending if isinstance(a, GlobalAccess) and isinstance(a.op, CopyOut))
 
 
+def _same_box(a: ir.Op, b: ir.Op) -> bool:
+    if not isinstance(a, ir.BoxAccess) or not isinstance(b, ir.BoxAccess):
+        return False
+    return (a.pointer, a.strides, a.shape) == (b.pointer, b.strides, b.shape) and not a.pointer.shape
+
+
 def _touching(buffer: Buffer, writes: bool) -> SharedAccess:
     return SharedAccess(buffer.offset, buffer.offset + buffer.size, writes)
 
@@ -60,6 +69,7 @@ class _Hazards:
         self.used = set(kernel.body.uses())
         self.writes = [op for op in ops if writes_global(op)]
         self.has_fences = any(isinstance(op, ir.Atomic | ir.AtomicCas) for op in ops)
+        self.polynomials = Polynomials()
         self.awaited: set[Buffer] = set()  # the rings of the loop being visited
         self.entering: dict[ir.Op, Pending] = {}  # for each loop, what has reached the top of its body so far
 
@@ -86,12 +96,20 @@ class _Hazards:
         while True:
             tested = self.visit(loop.test, entering) if isinstance(loop, ir.While) else entering
             left = self.visit(loop.body, tested)
-            again = frozenset(GlobalAccess(a.op, False) if isinstance(a, GlobalAccess) else a for a in left)
+            again = frozenset(self.next_trip(a, loop) if isinstance(a, GlobalAccess) else a for a in left)
             carried = _shared_only(left) if isinstance(loop, ir.For) and loop.independent else again
             if carried <= entering:
                 self.entering[loop], self.awaited = entering, outer
                 return tested | again
             entering |= carried
+
+    def next_trip(self, access: GlobalAccess, loop: ir.For | ir.While) -> GlobalAccess:
+        op = access.op
+        is_own = isinstance(loop, ir.For) and isinstance(op, ir.BoxAccess) and op in loop.body.ops
+        if is_own and (access.this_trip or access.left_behind):
+            assert isinstance(loop, ir.For) and isinstance(op, ir.BoxAccess)
+            return GlobalAccess(op, False, advances_by_whole_tiles(op, loop, self.polynomials))
+        return GlobalAccess(op, False)
 
     def visit_op(self, block: ir.Block, op: ir.Op, pending: Pending) -> Pending:
         if isinstance(op, ir.Barrier | AwaitCopies | Sync):
@@ -129,7 +147,9 @@ class _Hazards:
             return False
         if isinstance(first, ir.Atomic) and isinstance(op, ir.Atomic) and first.fn == op.fn != "xchg":
             return first.result in self.used or op.result in self.used  # otherwise they commute
-        return not (earlier.this_trip and self.same_thread(first, op))
+        return not (
+            (earlier.left_behind and _same_box(first, op)) or (earlier.this_trip and self.same_thread(first, op))
+        )
 
     @staticmethod
     def orders(op: ir.Op, orders: tuple[str, ...]) -> bool:
@@ -142,8 +162,7 @@ class _Hazards:
         if not isinstance(a, ir.BoxLoad | ir.BoxStore) or not isinstance(b, ir.BoxLoad | ir.BoxStore):
             return False
         distinct = all(stride or extent == 1 for stride, extent in zip(a.strides, a.shape, strict=True))
-        same_box = (a.pointer, a.strides) == (b.pointer, b.strides) and not a.pointer.shape and distinct
-        return same_box and self.layouts[a] == self.layouts[b] and not self.layouts[a].copies
+        return _same_box(a, b) and distinct and self.layouts[a] == self.layouts[b] and not self.layouts[a].copies
 
 
 def relax_accumulations(kernel: ir.Kernel) -> None:

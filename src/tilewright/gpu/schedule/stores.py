@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from tilewright import ir
+from tilewright.analysis.advancing import advances_by_whole_tiles
 from tilewright.analysis.runs import Runs
 from tilewright.gpu.assign import Layouts
 from tilewright.gpu.layout import Layout
-from tilewright.gpu.ops import Buffer, Convert, CopyOut
+from tilewright.gpu.ops import Buffer, Convert, CopyOut, Mma
 from tilewright.gpu.shared_layout import BANK_ROW
 from tilewright.gpu.tensor_maps import EnginePlanner, engine_bounds
 
@@ -35,6 +36,8 @@ def store_by_engine(kernel: ir.Kernel, runs: Runs, layouts: Layouts, warps: int)
     planner, staging, most = EnginePlanner(kernel, runs), Buffer(0), 0
     if any(op.effects & ir.Effect.ORDER for op in kernel.walk()):
         return staging, most
+    loops = [op for op in kernel.walk() if isinstance(op, ir.For)]
+    short_loops = {loop.body: loop for loop in loops if any(isinstance(op, Mma) for op in loop.body.ops)}
     for block in kernel.blocks():
         build, ops, block.ops = ir.Builder(block), block.ops, []
         for op in ops:
@@ -46,6 +49,9 @@ def store_by_engine(kernel: ir.Kernel, runs: Runs, layouts: Layouts, warps: int)
             if piece is None or runs.contiguous_axis(op) != 1:
                 continue
             plan = planner.plan(op, piece.shape[1] * value.dtype.size, PIECE_ROWS)
+            loop = short_loops.get(block)
+            if loop and not advances_by_whole_tiles(op, loop, planner.polynomials):
+                plan = "each trip would have to wait for the store of the trip before"
             if isinstance(plan, str):
                 kernel.remark(op, "store", f"no TMA: {plan}", declined=True)
                 continue

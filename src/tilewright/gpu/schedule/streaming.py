@@ -36,7 +36,7 @@ def stream_long_tiles(kernel: ir.Kernel) -> bool:
     extent = max(largest.shape)
     chunk = 1 << max(CHUNK_ELEMENTS * extent // largest.type.numel, 1).bit_length() - 1
     streamer = _Streamer(kernel, extent, chunk)
-    if reason := streamer.obstacle(kernel.body) if chunk >= WIDEST else "its other axes are too long as well":
+    if reason := streamer.obstacle(kernel.body) if chunk > 1 else "its other axes are too long as well":
         kernel.remark(largest.op, "registers", f"{largest.type} is held whole, not in chunks: {reason}", declined=True)
         return False
     streamer.rewrite(kernel.body)
@@ -182,7 +182,7 @@ class _Streamer:
     def misalignment(self, build: Builder, accesses: list[ir.BoxAccess]) -> tuple[Value, list[ir.BoxAccess]]:
         """How many elements early the chunks start, and the accesses which that aligns."""
         rows = list(filter(self.is_row, accesses))
-        lead = next((box for box in rows if self.runs.divisor(box.pointer) < WIDEST), None)
+        lead = next((box for box in rows if self.runs.divisor(box.pointer) < WIDEST <= self.chunk), None)
         if lead is None:
             return build.const(0, ir.i32), []
         unit = lead.pointer.pointee.size
