@@ -41,6 +41,7 @@ def build_kernel(
                 raise CompilationError(f"{function.__name__}() has no parameter `{unknown[0]}`")
             given = with_defaults(function, function.arg_names, dict(arguments))
             build.inline(function, {name: _declare(build, kernel, name, given[name]) for name in function.arg_names})
+            function.legalize(kernel)
     except TilewrightError as error:
         error.span = error.span or build.span
         if isinstance(error, CompilationError):

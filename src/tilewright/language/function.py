@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tilewright import ir
 from tilewright.errors import CompilationError, Span
 from tilewright.language import dtypes
 from tilewright.language.builtin import Builtin, find_context
@@ -172,6 +173,9 @@ class TileFunction(Traceable):
                 found.add(parameter.default)
         visible = [path for path in self.source.dotted_names if self.sees_global(path[0])]
         found.add_reads(visible, self.__globals__ or {}, self.cells)
+
+    def legalize(self, kernel: ir.Kernel) -> None:
+        """Called on a finished kernel, for a front end that builds ops of its own to replace them."""
 
     def sees_global(self, name: str) -> bool:
         """A variable hides a global of its name, such as a script's own `x`. Triton lets marked constants through."""

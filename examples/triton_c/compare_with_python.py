@@ -1,0 +1,55 @@
+"""Times matmul.c beside the same kernel in Python, on an NVIDIA GPU. Needs PyTorch."""
+
+import pathlib
+import statistics
+
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+from tilewright import testing, triton_c
+
+
+@tw.jit
+def twin(a, b, c, M, N, K, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr):
+    m = (tl.program_id(0) * TM + tl.arange(0, TM))[:, None]
+    n = tl.program_id(1) * TN + tl.arange(0, TN)
+    k = tl.arange(0, TK)
+    pa, pb = a + m * K + k, b + n[:, None] * K + k
+    total = tl.zeros((TM, TN), tl.float32)
+    for left in range(K, 0, -TK):
+        x = tl.load(pa, mask=(m < M) & (k < left), other=0.0)
+        y = tl.load(pb, mask=(n[:, None] < N) & (k < left), other=0.0)
+        total = tl.dot(x, y.T, total)
+        pa += TK
+        pb += TK
+    tl.store(c + m * N + n, total, mask=(m < M) & (n < N))
+
+
+def compare(matmul, M, N, K):
+    a, b = (torch.randn(rows, K, device="cuda", dtype=torch.float16) for rows in (M, N))
+    from_c, from_python = (torch.empty(M, N, device="cuda", dtype=torch.float16) for _ in range(2))
+
+    def grid(tuned):
+        return tw.cdiv(M, tuned["TM"]), tw.cdiv(N, tuned["TN"])
+
+    def in_c():
+        matmul[grid](a, b, from_c, M, N, K)
+
+    in_c()
+    best = matmul.best_config.all_kwargs()
+
+    def in_python():
+        twin[grid](a, b, from_python, M, N, K, **best)
+
+    ratios = [testing.do_bench(in_python, rep=30) / testing.do_bench(in_c, rep=30) for _ in range(5)]
+    for result in from_c, from_python:
+        torch.testing.assert_close(result.float(), a.float() @ b.float().T, rtol=2e-3, atol=0.05)
+    print(f"{M} x {N} x {K}: Triton-C runs at {statistics.median(ratios):.3f} of Python's speed, with {best}")
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    module = triton_c.load(pathlib.Path(__file__).with_name("matmul.c"))
+    for shape in (4096, 4096, 4096), (1760, 7000, 1760), (1760, 128, 1760):
+        compare(module.matmul, *shape)
