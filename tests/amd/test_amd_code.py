@@ -14,10 +14,10 @@ from amd_workloads import PROCESSORS, attention, matmul, normal, softmax
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.errors import KernelError, LaunchError, UnsupportedError
+from tilewright.gpu import log
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.simulator.amd import waits
 from tilewright.simulator.engine.shared import SharedMemory
-from tilewright.targets.amd import log
 
 MATRIX = r"v_(mfma|wmma)_\w+"
 
@@ -206,6 +206,28 @@ def test_a_16_bit_atomic_keeps_its_neighbour_and_the_grid_is_known(processor):
     x, found = np.full(3, 0.5, np.float16), np.zeros(1, np.int32)
     count_halves[(1, 2, 3)](x, found, num_warps=1, target=f"sim:{processor}")
     assert (x.tolist(), found[0]) == ([132.5, 126.5, 126.5], 123)
+
+
+@tw.jit
+def publish(data, flag, n):
+    for step in range(n):
+        tl.atomic_xchg(flag, step, sem="release")
+        tl.store(data + step * 64 + tl.arange(0, 64), step)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_a_release_in_a_loop_waits_for_the_stores_of_the_trip_before(processor, monkeypatch):
+    unfinished, original = [], waits.Waits.issue
+
+    def issue(self, counter, *rest):
+        texts = [self.block.launch.program.ops[access.pc].site.text for q in self.queues.values() for access in q]
+        if "atomic" in self.block.launch.program.ops[self.block.pc].site.text:
+            unfinished.append([text for text in texts if "store" in text])
+        return original(self, counter, *rest)
+
+    monkeypatch.setattr(waits.Waits, "issue", issue)
+    publish[(1,)](np.zeros(192, np.int32), np.zeros(1, np.int32), 3, num_warps=1, target=f"sim:{processor}")
+    assert unfinished == [[]] * 3
 
 
 @tw.jit

@@ -41,14 +41,18 @@ class PortableInstructions(Instructions):
                 expected, value = (out.bitcast(x, word) for x in data)
                 if dtype.bits >= 32:
                     return [self._swap(op, order, address, expected, value)]
-            elif not dtype.is_float or op.fn == "xchg":
+            elif (not dtype.is_float or op.fn == "xchg") and self._has(op):
                 name = "u" * (op.fn in ("min", "max") and not dtype.is_signed) + op.fn
                 return [self._update(op, name, order, address, out.bitcast(data[0], word))]
-            elif dtype.bits >= 32 and self._adds(op):
+            elif dtype.is_float and dtype.bits >= 32 and self._adds(op):
                 return [out.bitcast(self._update(op, "fadd", order, address, data[0]), word)]
             return [self._by_swapping(op, order, address, data)]
 
         return out.bitcast(out.branch(live, update, lambda: [out.const(word, 0)])[0], data[0].type)
+
+    def _has(self, op: ir.Atomic) -> bool:
+        """Does the device do this exchange or integer update by itself?"""
+        return True
 
     def _adds(self, op: ir.Atomic) -> bool:
         """Does the device add these floats by itself?"""
@@ -64,7 +68,7 @@ class PortableInstructions(Instructions):
         return self.out.pure(value.type, f"extractvalue {self.out.effect(f'{{{value.type}, i1}}', text)}, 0")
 
     def _by_swapping(self, op: ir.Atomic | ir.AtomicCas, order: str, address: Reg, data: Sequence[Reg]) -> Reg:
-        """A float addition, or a 16-bit compare-and-swap, as a loop on the whole word. Gives the old bits."""
+        """What the device lacks, as a loop on the whole word. Gives the old bits."""
         out, dtype = self.out, op.value.dtype
         bits = max(dtype.bits, 32)
         shift = out.resize(address & 2, bits) * 8 if dtype.bits < bits else out.const(f"i{bits}", 0)
@@ -75,7 +79,8 @@ class PortableInstructions(Instructions):
                 expected, value = (out.bitcast(x, old.type) for x in data)
                 new = out.select(out.icmp("eq", old, expected), value, old)
             else:
-                total = self.arithmetic.binary("add_rn", dtype, out.bitcast(old, data[0].type), data[0])
+                fn = "add_rn" if dtype.is_float else op.fn
+                total = self.arithmetic.binary(fn, dtype, out.bitcast(old, data[0].type), data[0])
                 new = out.bitcast(total, old.type)
             changed = state[0] ^ out.resize(old ^ new, bits) << shift
             found = self._swap(op, order, address & -(bits // 8), state[0], changed)

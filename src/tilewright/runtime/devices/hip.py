@@ -15,10 +15,11 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.errors import LaunchError, OutOfResources, TilewrightError
+from tilewright.gpu import log
 from tilewright.runtime.arrays import Place
 from tilewright.runtime.devices import gpu_abi
 from tilewright.runtime.devices.protocol import Device, Grid, Launch, NativeCall, Program, Timer, argument_bytes
-from tilewright.targets.amd import driver, log
+from tilewright.targets.amd import driver
 from tilewright.targets.amd.driver import DeviceAttribute
 from tilewright.targets.binary import Binary, Options
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from tilewright import ir, simulator
 from tilewright.errors import KernelError, Span
+from tilewright.gpu import log
 from tilewright.runtime.devices import hip
 from tilewright.runtime.devices.interpreted import regions
 from tilewright.runtime.devices.protocol import Launch, Program, argument_bytes
 from tilewright.runtime.devices.simulated import SimulatedGpu
 from tilewright.runtime.options import gpu_target
 from tilewright.simulator.amd import run_amdgcn
-from tilewright.targets.amd import log
 from tilewright.targets.binary import Binary
 
 

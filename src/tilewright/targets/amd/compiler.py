@@ -18,7 +18,6 @@ from tilewright.gpu.ops import writes_global
 from tilewright.gpu.pipeline import Plan, plan_kernel
 from tilewright.gpu.target import GpuTarget
 from tilewright.llvm import codegen
-from tilewright.llvm.emitter import Emitter
 from tilewright.targets.amd import code_object
 from tilewright.targets.amd.facts import Processor, processor_named, target_for
 from tilewright.targets.amd.instructions import Amd
@@ -105,8 +104,8 @@ def _barriers_order_global(kernel: ir.Kernel) -> bool:
 
 
 def _write_module(plan: Plan, facts: GpuTarget, processor: Processor, options: Options, name: str) -> tuple[str, Amd]:
-    out, kernel, threads = Emitter(), plan.consumer.kernel, plan.warps * facts.lanes
-    gpu = Amd(out, facts, processor, options.enable_fp_fusion, _barriers_order_global(kernel))
+    kernel, threads = plan.consumer.kernel, plan.warps * facts.lanes
+    gpu = Amd(facts, processor, options.enable_fp_fusion, _barriers_order_global(kernel))
     locations = Locations(name, kernel.span)
     declared, params = declare_params(gpu, kernel, "ptr addrspace(1)")
     run_programs(Threads(gpu, locations, plan.consumer, params, gpu.thread_id()), plan)
@@ -119,9 +118,9 @@ def _write_module(plan: Plan, facts: GpuTarget, processor: Processor, options: O
         attributes.append(f'"amdgpu-waves-per-eu"="{max(options.waves_per_eu, -(-plan.warps // SIMDS))}"')
     lines = [
         f'target triple = "{TRIPLE}"',
-        *out.header,
+        *gpu.out.header,
         f"define amdgpu_kernel void @{name}({', '.join(declared)}) #0{locations.function} {{",
-        out.body(),
+        gpu.out.body(),
         "ret void\n}",
         f"attributes #0 = {{ convergent nounwind {' '.join(attributes)} }}",
         locations.text(),
