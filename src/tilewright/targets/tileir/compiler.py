@@ -19,7 +19,7 @@ ARCHITECTURES = (80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 120, 121)  # those 
 
 
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
-    """NVIDIA's compiler chooses the warps and the shared memory. Its kernels are launched with blocks of one thread."""
+    """NVIDIA's compiler settles the warps and the shared memory. Its kernels are launched with blocks of one thread."""
     architecture = target.removeprefix("tileir:")
     if int(architecture.removeprefix("sm_")) not in ARCHITECTURES:
         known = ", ".join(f"sm_{number}" for number in ARCHITECTURES)
@@ -34,7 +34,8 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     name, data = re.sub(r"[^A-Za-z0-9_]", "_", kernel.name), bytearray()
     with bytecode.write_bytecode(1, data, bytecode.BytecodeVersion.V_13_4) as writer:
         translation = Translation(kernel, bytecode, writer, options.enable_fp_fusion)
-        translation.function(name)
+        warps = None if options.num_warps == Options.num_warps else options.num_warps  # by default, it chooses
+        translation.function(name, {architecture: bytecode.EntryHints(num_worker_warps_per_cta=warps)})
     cubin = toolchain.assemble(bytes(data), architecture, translation.spans, kernel.span)
     extra: dict[str, object] = {"bytecode": bytes(data), "launch_cooperative_grid": options.launch_cooperative_grid}
     return Binary(target, name, cubin, asm, remarks=tuple(kernel.remarks), extra=extra)

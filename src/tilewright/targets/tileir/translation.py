@@ -58,13 +58,13 @@ class Translation:
         self.tokens: dict[int, Handle] = {}
         self.spans: dict[tuple[str, int], Span] = {}  # by the file name and line that the assembler's errors give
 
-    def function(self, name: str) -> None:
+    def function(self, name: str, hints: dict[str, Handle]) -> None:
         code, kernel, debug = self.code, self.kernel, self.writer.debug_attr_table
         file = debug.file(name, "")
         self._scope = debug.subprogram(file, 1, name, name, debug.compile_unit(file), 1)
         passed = [Type(in_memory(param.element)) for param in kernel.params]
         self._entry = debug.loc(self._scope, name, 1, 1)
-        with self.writer.function(name, [code.type(type) for type in passed], [], True, {}, self._entry) as function:
+        with self.writer.function(name, [code.type(type) for type in passed], [], True, hints, self._entry) as function:
             code.builder = function.code_builder
             code.builder.cur_debug_attr = self._entry
             for param, facts, type, x in zip(kernel.params, kernel.facts, passed, function.parameters, strict=True):
@@ -142,8 +142,9 @@ class Translation:
     def _dot(self, op: ir.Dot, a: Handle, b: Handle, acc: Handle) -> Handle:
         code, dtype = self.code, op.a.dtype
         if dtype.is_int:
-            sign = code.sign(dtype)
-            return self.emit("MmaI", op.acc.type, a, b, acc, sign, sign, self.bc.AccumOverflow.WRAP)
+            sign, type = code.sign(dtype), op.acc.type  # its sum saturates and ours wraps, so `acc` comes afterwards
+            product = self.emit("MmaI", type, a, b, code.constant(0, type), sign, sign, self.bc.AccumOverflow.SATURATE)
+            return self.emit("AddI", type, acc, product, code.wraps)
         if dtype is ir.f32 and op.precision == "tf32":
             tf32 = code.types.simple(self.bc.SimpleType.TF32)
             a = self.emit("FToF", code.types.tile(tf32, op.a.shape), a, code.nearest)

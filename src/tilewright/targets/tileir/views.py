@@ -88,6 +88,15 @@ def _obstacle(box: ir.BoxAccess) -> str | None:
     return None if _padding(box) else "views fill only with zero or an infinity"
 
 
+def _nothing_live(box: ir.BoxAccess) -> Op | None:
+    """What an access comes to if its box is empty."""
+    if not isinstance(box, ir.BoxLoad):
+        return None
+    fill = constant(scalar_behind(box.other) or box.other) if box.other else 0
+    number = float(fill or 0) if box.result.dtype.is_float else 0
+    return ir.Const(number, box.result.type, results=box.results, span=box.span)
+
+
 class Views:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel, self.runs, self.polynomials = kernel, analyse_runs(kernel), Polynomials()
@@ -128,15 +137,15 @@ class Views:
             return ViewStore(box.pointer, view, tuple(index), box.value, span=box.span)
         return ViewLoad(box.pointer, view, tuple(index), span=box.span)
 
-    def _choose(self, conditions: Sequence[Value], quick: Op, general: Op) -> None:
+    def _choose(self, conditions: Sequence[Value], quick: Op, general: Op | None) -> None:
         """Leaves the results of `general`, as computed by `quick` if the conditions hold."""
-        build, results = self.build, general.results
+        build, results = self.build, general.results if general else ()
         if conditions:
             condition = functools.reduce(functools.partial(build.binary, "and"), conditions)
             sides = Block(), Block()
             for side, own in zip(sides, (quick, general), strict=True):
                 with build.inside(side):
-                    side.yields = list(build.emit(own).results)
+                    side.yields = list(build.emit(own).results) if own else []
             quick = ir.If(condition, *sides)
         build.emit(quick).results = results
         for result in results:
@@ -144,7 +153,11 @@ class Views:
 
     def _single(self, box: ir.BoxAccess) -> None:
         view, conditions = self._view(box, box.pointer, box.strides, box.upper)
-        self._choose(conditions, self._access(box, view, [self.build.const(0, ir.i32)] * len(box.shape)), box)
+        build = self.build
+        general: Op | None = box
+        if all(n == 1 or constant(stride) for n, stride in zip(box.shape, box.strides, strict=True)):
+            general = _nothing_live(box)  # only the bounds can fail, and pointers would take registers
+        self._choose(conditions, self._access(box, view, [build.const(0, ir.i32)] * len(box.shape)), general)
 
     # ---- Loops
 
