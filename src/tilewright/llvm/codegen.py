@@ -30,11 +30,17 @@ def target_machine(triple: str, cpu: str = "", features: str = "", **options: An
     return getattr(_machines, key)
 
 
+def _leave_to_context(module: Any) -> None:
+    """A context frees its modules. In a reference cycle it may go first, so they must not free themselves too."""
+    module._owned = True
+
+
 def parse(text: str, machine: Any) -> Any:
     """A verified module, in a context of its own so that all its memory goes with it."""
     llvm = binding()
     try:
         module = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{text}', llvm.create_context())
+        _leave_to_context(module)
         module.verify()
     except RuntimeError as error:
         raise InternalError(f"the generated LLVM IR is invalid: {str(error)[:2000]}") from None
@@ -49,6 +55,7 @@ def link_libraries(module: Any, machine: Any, paths: Sequence[str], entry: str) 
             library = llvm.parse_bitcode(Path(path).read_bytes(), module._context)
         except (OSError, RuntimeError) as error:
             raise CompilationError(f"cannot read the library {path!r} of extern_libs: {error}") from None
+        _leave_to_context(library)
         library.triple, library.data_layout = module.triple, module.data_layout
         for function in library.functions:
             if not function.is_declaration:
