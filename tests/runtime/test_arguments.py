@@ -152,7 +152,7 @@ def read_only(array):
         ((1,), {"n": 2**64}, "cannot hold"),
         ((1,), {"x": np.zeros(8, complex)}, "x: kernels have no element type for complex128"),
         ((1,), {"x": np.zeros(8, ">f4")}, "no element type"),
-        ((1,), {"x": np.zeros(33, np.uint8)[1:].view(np.float32)}, "x is not aligned"),
+        ((1,), {"out": np.zeros(33, np.uint8)[1:].view(np.float32)}, "out is not aligned"),
         ((1,), {"BLOCK": np.zeros(2)}, "BLOCK is a constexpr, and was given an array"),
         ((1,), {"BLOK": 8}, "did you mean BLOCK"),
         ((1,), {"num_warps": 3}, "power of two"),

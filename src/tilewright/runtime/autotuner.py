@@ -89,9 +89,11 @@ class Autotuner(KernelInterface):
             return kernel
         bindings: list[Any] = []
         if len(self.configs) > 1:
-            key = self._keys.get(self._quick_key(args, kwargs)[0])
-            if key is None or self.cache.get(key) is not config:
+            quick, values, _ = self._quick_key(args, kwargs)
+            if (key := self._keys.get(quick)) is None or self.cache.get(key) is not config:
                 return kernel
+            if any(hasattr(value, "data_ptr") for value in values):
+                return kernel  # no plan can be keyed on a tensor's identity, and trying costs more than launching
             bindings.append((self.cache, key, config))
         bindings += [(vars(self), name, getattr(self, name)) for name in ("cache", "configs", "fn", "keys")]
         bindings += [

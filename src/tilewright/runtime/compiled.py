@@ -206,6 +206,10 @@ class CompiledKernel:
                 raise LaunchError(f"{leaf.name} has a shape but no memory behind it", self.src.fn.span)
             if array.read_only and at in self.interface.written:
                 raise LaunchError(f"{leaf.name} is read-only, and the kernel writes to it", self.src.fn.span)
+            # Weights that are mapped from a file often lie at odd addresses, from which the CPU can read.
+            if array.address % array.dtype.ir.size and (device.target != "cpu" or at in self.interface.written):
+                problem = f"{leaf.name} is not aligned to the size of its {array.dtype} elements"
+                raise ArgumentError(problem, self.src.fn.span, "pass a copy")
         program = self.program(device)
         if enter:
             enter(metadata)

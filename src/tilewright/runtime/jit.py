@@ -112,7 +112,17 @@ class JITFunction(TileFunction, KernelInterface):
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
-        return self.prepare(args, kwargs).kernel if warmup else self._launcher.entry(grid, *args, **kwargs)
+        return self._compiled_for(args, kwargs) if warmup else self._launcher.entry(grid, *args, **kwargs)
+
+    def _compiled_for(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> CompiledKernel:
+        """Some programs warm up before every launch, to read the kernel's needs. So repeats are remembered too."""
+        if kernel := self._launcher.recall(args, kwargs):
+            return kernel
+        source_key, known = self.cache_key, len(self.variants)
+        prepared = self.prepare(args, kwargs)
+        if len(self.variants) == known:
+            self._launcher.remember_kernel(self.seen(args, kwargs, prepared), native.Terms(self, source_key))
+        return prepared.kernel
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         source_key = self.cache_key

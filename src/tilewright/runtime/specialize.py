@@ -151,8 +151,6 @@ def _array(name: str, value: Any, declared: dtypes.dtype | None) -> Array | None
         raise ArgumentError(f"{name}: {error.message}", hint=error.hint) from None
     if array is not None and isinstance(declared, dtypes.pointer_type):
         array.dtype = declared.element_ty
-    if array is not None and array.address % array.dtype.ir.size:
-        raise ArgumentError(f"{name} is not aligned to the size of its {array.dtype} elements", hint="pass a copy")
     return array
 
 

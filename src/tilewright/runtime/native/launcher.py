@@ -64,6 +64,16 @@ class _Form(NamedTuple):
     plans: dict[bytes, tuple[Any, ...]]
 
 
+class _Identity(NamedTuple):
+    """What tells a kind of call from others, and what must stay as it is for the outcome to be the same."""
+
+    form: _Form
+    key: bytes
+    keep: list[Any]  # the objects whose addresses are in the key
+    bindings: list[Binding]
+    probes: list[Callable[[], bool]]
+
+
 @functools.cache
 def _usable() -> bool:
     laid_out_as_assumed = sys.implementation.name == "cpython" and object.__basicsize__ == 16 and os.name == "posix"
@@ -93,6 +103,7 @@ class Launcher:
         self._has_preamble = has_preamble
         self._forms: list[_Form] = []  # the builtin reads this very list, so it only ever grows
         self._describe: Callable[..., int] | None = None
+        self._kernels: dict[tuple[int, bytes], tuple[_Identity, CompiledKernel]] = {}
 
     @forking.postponed()
     def go_native(self) -> bool:
@@ -116,26 +127,11 @@ class Launcher:
         native_call = seen.kernel.program(device).native_call()
         if native_call is None or {array.place for array in arrays} != {device.place} or not self.wants_plans():
             return
-        from tilewright.runtime.native import program, readers
+        from tilewright.runtime.native import program
 
-        form, sources = self._form(seen, terms.exact if terms else ()), _sources(seen)
-        if form is None or sources is None or self._describe is None:
+        if (sources := _sources(seen)) is None or (known := self._identify(seen, terms)) is None:
             return
-        keep: list[Any] = []
-        readers.learn(tuple(seen.values))
-        if self._describe(form, keep, *seen.values) != sum(seen.call.counts.get(name or "", 0) for name in seen.names):
-            return
-        key = keep.pop()
-        bindings: list[Binding] = []
-        probes: list[Callable[[], bool]] = []
-        if terms:
-            held = [value for value in (*keep, *seen.unwritten.values()) if not readers.never_changes(value)]
-            source, constants = Dependencies(terms.function), Dependencies(*held)
-            if source.key != terms.source_key:
-                return
-            bindings = [*_surroundings(), *terms.bindings, *source.bindings, *constants.bindings]
-            bindings.append((vars(terms.function), "debug", vars(terms.function).get("debug")))
-            probes = source.probes + constants.probes
+        form, key, keep, bindings, probes = known
         kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL, "hip": program.HIP_CALL}[native_call.kind]
         words = [kind, *device.largest_grid, len(sources) // 2, *sources, *native_call.words]
         if len(form.plans) >= MOST_PLANS:
@@ -152,6 +148,48 @@ class Launcher:
             terms.assignment if terms else (),
             (keep, seen.kernel),
         )
+
+    @forking.postponed()
+    def remember_kernel(self, seen: Seen, terms: Terms) -> None:
+        """Lets `recall` find the kernel for a call like this one. Nothing is loaded or launched."""
+        is_placed = {array.place for array in seen.call.arrays.values()} == {seen.device.place}
+        if is_placed and self.wants_plans() and (known := self._identify(seen, terms)):
+            if len(self._kernels) >= MOST_PLANS:
+                self._kernels.clear()
+            self._kernels[id(known.form), known.key] = known, seen.kernel
+
+    def recall(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CompiledKernel | None:
+        if not self._kernels or self._describe is None:
+            return None
+        keywords, count, keep = tuple(kwargs), len(args) + len(kwargs), list[Any]()
+        form = next((form for form in self._forms if form.keywords == keywords and len(form.names) == count), None)
+        if form is None or self._describe(form, keep, *args, *kwargs.values()) < 0:
+            return None
+        if (found := self._kernels.get((id(form), keep[-1]))) is None:
+            return None
+        known, kernel = found
+        holds = all(held.get(name) is value for held, name, value in known.bindings)
+        return kernel if holds and all(probe() for probe in known.probes) else None
+
+    def _identify(self, seen: Seen, terms: Terms | None) -> _Identity | None:
+        from tilewright.runtime.native import readers
+
+        if (form := self._form(seen, terms.exact if terms else ())) is None or self._describe is None:
+            return None
+        keep: list[Any] = []
+        readers.learn(tuple(seen.values))
+        if self._describe(form, keep, *seen.values) != sum(seen.call.counts.get(name or "", 0) for name in seen.names):
+            return None
+        key = keep.pop()
+        if not terms:
+            return _Identity(form, key, keep, [], [])
+        held = [value for value in (*keep, *seen.unwritten.values()) if not readers.never_changes(value)]
+        source, constants = Dependencies(terms.function), Dependencies(*held)
+        if source.key != terms.source_key:
+            return None
+        bindings = [*_surroundings(), *terms.bindings, *source.bindings, *constants.bindings]
+        bindings.append((vars(terms.function), "debug", vars(terms.function).get("debug")))
+        return _Identity(form, key, keep, bindings, source.probes + constants.probes)
 
     def _form(self, seen: Seen, exact: Collection[str]) -> _Form | None:
         from tilewright.runtime.native.program import ROLE_FIXED, ROLE_PASSED
