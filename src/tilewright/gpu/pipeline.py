@@ -167,7 +167,9 @@ class _Planner:
         options = resources.residencies(
             kernel, consumer.layouts, target, warps, producer.is_scalar, self.options.most_resident
         )
-        residency = next((each for each in options if ring_set.fit(self.limit, each.blocks)), None)
+        residency = next(
+            (each for each in options if ring_set.fit(self.limit, each.blocks, warps == resources.PRODUCER_WARPS)), None
+        )
         if residency is None:
             return [
                 *remarks,

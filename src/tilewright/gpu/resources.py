@@ -33,8 +33,7 @@ def warps_for_tiles(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
 def warps_for_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
     """Adds warps while the accumulators would spill, and drops those that asynchronous atoms would leave idle."""
     dots = [op for op in kernel.walk() if isinstance(op, ir.Dot)]
-    tiles = sorted({(padded(dot.acc.type.numel), dot.acc.shape) for dot in dots})[-2:]
-    accumulators = sum(size for size, _ in tiles) if len(tiles) > 1 else tiles[0][0] * min(len(dots), 2)
+    accumulators = max(map(_accumulators, kernel.blocks()))
     chained = len(dots) > 1
     while accumulators > MOST_ACCUMULATORS * warps * target.lanes and warps < 8:
         warps *= 2
@@ -47,6 +46,13 @@ def warps_for_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
             useful = max(useful, m // atom.m * splits) if atom else useful
         warps = max(min(warps, useful, MOST_CONSUMER_WARPS), 4)
     return warps
+
+
+def _accumulators(block: ir.Block) -> int:
+    """Elements in the few largest sums of a block. A dot that adds to another's result needs no room of its own."""
+    dots = [op for op in block.ops if isinstance(op, ir.Dot)]
+    sizes = [math.prod(map(padded, dot.acc.shape)) for dot in dots if dot.acc.op not in dots]
+    return sum(sorted(sizes)[-4:])
 
 
 def peak_registers(kernel: ir.Kernel, layouts: Layouts) -> int:

@@ -29,8 +29,12 @@ class Rings:
     def __str__(self) -> str:
         return ", ".join(f"{channel.depth} x {channel.slot_bytes} bytes" for channel in self.others + self.looping)
 
-    def fit(self, limit: int, blocks: int) -> bool:
-        """Sets the depths for `blocks` to share a multiprocessor. Only a block on its own may lose stages."""
+    def fit(self, limit: int, blocks: int, lone_group: bool) -> bool:
+        """Sets the depths for `blocks` to share a multiprocessor, and says whether they are deep enough.
+
+        A lone group of consumers leaves the tensor cores idle whenever it does anything else, so for it a second block
+        is worth more than the stages that were asked for.
+        """
         room, buffers = (
             (limit + RESERVED) // blocks - RESERVED - self.start,
             [self.staging, *self.others, *self.looping],
@@ -47,13 +51,15 @@ class Rings:
                     buffer.depth += 1
 
         # In order of what each is worth. A loop with one ring stalls with two stages; one with several does not.
-        grow(self.looping, 3 if len(self.looping) == 1 else 2)
+        fewest = 3 if len(self.looping) == 1 else 2
+        grow(self.looping, fewest)
         grow([self.staging], min(self.pieces, 2))
         grow(self.looping, self.stages)
         grow([self.staging], self.pieces)
         grow(self.others, 2)
         grow(self.looping, DEEPEST)
-        return spare() >= 0 and (blocks == 1 or all(ring.depth >= self.stages for ring in self.looping))
+        wanted = 2 if blocks == 1 else min(fewest, self.stages) if lone_group and blocks == 2 else self.stages
+        return spare() >= 0 and all(ring.depth >= wanted for ring in self.looping)
 
     def place(self, limit: int) -> tuple[int, int]:
         """Gives the end, and the bytes by which a lone ring can grow when a block has its multiprocessor to itself."""

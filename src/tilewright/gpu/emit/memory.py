@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from tilewright import ir
@@ -10,16 +11,18 @@ from tilewright.gpu.emit.shared import Place, addresses, in_order, read_shared, 
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, to_words
 from tilewright.gpu.layout import Layout, projection
-from tilewright.gpu.ops import CopyIn, Touch
+from tilewright.gpu.ops import Channel, CopyIn, Touch
 from tilewright.gpu.shared_layout import BANK_ROW, WIDEST
 from tilewright.llvm.emitter import Reg
+
+FEWEST_UNBOUNDED = 4  # copies by one thread, for a second version without bounds to pay
 
 
 class _Box:
     """One thread's view of a box: the address of each of its registers, and whether that is live."""
 
-    def __init__(self, t: Threads, op: ir.BoxAccess) -> None:
-        self.t, self.op, self.layout, self.unit = t, op, t.layout(op), op.pointer.pointee.size
+    def __init__(self, t: Threads, op: ir.BoxAccess, layout: Layout | None = None) -> None:
+        self.t, self.op, self.layout, self.unit = t, op, layout or t.layout(op), op.pointer.pointee.size
         # A copy's axis was chosen before it was moved out of its trip, where more was known of its indices.
         self.axis = op.view.layout.inner_axis if isinstance(op, CopyIn) else t.runs.contiguous_axis(op) or 0
         self.axes = self.layout.axes
@@ -163,7 +166,24 @@ def _box_store(t: Threads, op: ir.BoxStore) -> None:
 
 @lowers(CopyIn)
 def copy_by_threads(t: Threads, op: CopyIn) -> None:
-    box, out = _Box(t, op), t.out
+    """A producer has few registers and little time, so it goes round the bounds when they leave the whole box live."""
+    whole = t.true
+    for lower, upper, extent in zip(op.lower, op.upper, op.shape, strict=True):
+        whole &= t.out.icmp("eq", t.scalar(lower), 0) if lower else t.true
+        whole &= t.out.icmp("eq", t.scalar(upper), extent) if upper else t.true
+    if (
+        whole.number
+        or not isinstance(op.view.buffer, Channel)
+        or len(t.layout(op).registers) < FEWEST_UNBOUNDED * op.run
+    ):
+        _copy(t, op, t.layout(op))
+        return
+    unbounded = dataclasses.replace(op, lower=(None,) * len(op.shape), upper=(None,) * len(op.shape))
+    t.out.branch(whole, lambda: _copy(t, unbounded, t.layout(op)), lambda: _copy(t, op, t.layout(op)))
+
+
+def _copy(t: Threads, op: CopyIn, layout: Layout) -> list[Reg]:
+    box, out = _Box(t, op, layout), t.out
     run = min(op.run, box.layout.run(box.axis))
     heads, size, upper = [group[0] for group in box.groups(run)], run * box.unit, op.upper[box.axis]
     ragged = upper is not None and t.runs.divisor(upper) < run
@@ -181,6 +201,7 @@ def copy_by_threads(t: Threads, op: CopyIn) -> None:
             read,
             t.owns(box.layout) & (t.scalar(op.condition) if op.condition else t.true),
         )
+    return []
 
 
 @lowers(Touch)

@@ -31,7 +31,10 @@ TOLERATED_SPILL = 128  # bytes a thread
 
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     binary, resident = _compile(kernel.clone(), target, options)
-    if resident > 1 and (binary.spill_bytes or 0) > TOLERATED_SPILL:  # the estimate of its registers was too low
+    serialised = any(remark.topic == "assembler" and "register" in remark.text for remark in binary.remarks)
+    if resident > 1 and (
+        serialised or (binary.spill_bytes or 0) > TOLERATED_SPILL
+    ):  # the estimate of its registers was too low
         return compile(kernel, target, dataclasses.replace(options, most_resident=resident - 1))
     return binary
 
