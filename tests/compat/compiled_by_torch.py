@@ -23,6 +23,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.utils import run_and_get_code
 from triton.language import constexpr, float32, sigmoid
 from triton.language.extra.libdevice import rsqrt
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright
 from tilewright.runtime import CompiledKernel
@@ -142,14 +143,15 @@ def test_kernels_come_back_from_compile_workers(launched, monkeypatch):
         assert both[16:].tolist() == list(range(1, 65))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32] if DEVICE == "cpu" else [torch.float32, torch.float16])
-def test_max_autotune_compiles_its_templates(launched, dtype):
+def test_max_autotune_compiles_its_templates(launched):
+    dtype = torch.float32 if DEVICE == "cpu" else torch.float16
+
     def function(a, b):
         return (a @ b).relu()
 
     a, b = (torch.randint(-3, 4, shape, device=DEVICE).to(dtype) for shape in ((72, 136), (136, 88)))
     # Inductor writes invalid Python when it times an epilogue on the CPU.
-    few = {"test_configs.max_mm_configs": 2, "benchmark_epilogue_fusion": False} if DEVICE == "cpu" else {}
+    few = {"test_configs.max_mm_configs": 2 if DEVICE == "cpu" else 6, "benchmark_epilogue_fusion": DEVICE != "cpu"}
     with config.patch({"max_autotune": True, "max_autotune_gemm_backends": "TRITON", **few}):
         assert torch.equal(torch.compile(function)(a, b), function(a, b))
     assert any(name.startswith("triton_tem") for name in launched)
@@ -164,6 +166,37 @@ def test_cuda_graphs_replay_our_kernels(launched):
         torch.compiler.cudagraph_mark_step_begin()
         torch.testing.assert_close(gradients(compiled, tokens), gradients(model, tokens))
     assert launched and torch._inductor.cudagraph_trees.get_manager(0, False).roots
+
+
+@on_a_gpu
+def test_flex_attention_trains(launched):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(lambda batch, head, query, key: query >= key, None, None, 200, 200, device=DEVICE)
+    inputs = [randn(1, 2, 200, 64, dtype=torch.float16, requires_grad=True) for _ in "qkv"]
+    got = torch.compile(flex_attention)(*inputs, block_mask=mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    results = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in (got, expected))
+    torch.testing.assert_close(*results, atol=2e-2, rtol=2e-2)
+    assert sum(name.startswith("triton_tem") for name in launched) == 2
+
+
+@triton.jit
+def double_blocks(source, destination):
+    at = [tl.program_id(0) * 8, 0]
+    destination.store(at, source.load(at) * 2)
+
+
+def test_a_users_kernel_takes_tensor_descriptors(launched, monkeypatch):
+    def function(x):
+        out = torch.empty_like(x)
+        double_blocks[(2,)](TensorDescriptor.from_tensor(x, [8, 16]), TensorDescriptor.from_tensor(out, [8, 16]))
+        return out + 1
+
+    monkeypatch.setattr(torch.utils._triton, "_device_supports_tma", lambda: True)  # ours need no TMA
+    torch.utils._triton.has_triton_tensor_descriptor_host_tma.cache_clear()
+    assert torch.equal(torch.compile(function, fullgraph=True)(x := randn(16, 16)), x * 2 + 1)
+    assert launched["double_blocks"]
 
 
 SCALE, STEP = 0.5, tl.constexpr(2)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 def run(tmp_path, *words):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"}
     environment |= {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "GLOO_SOCKET_IFNAME": "lo"}
+    environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or Inductor spends seconds on probing a C++ compiler
     command = [sys.executable, "-m", "tilewright", "run", "-m", *map(str, words)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
