@@ -51,7 +51,7 @@ def _choose_device() -> Any:
 
 
 def _bytes_at(address: int, size: int = 1) -> numpy.ndarray:
-    return numpy.frombuffer((ctypes.c_ubyte * size).from_address(address), numpy.uint8)
+    return numpy.ctypeslib.as_array((ctypes.c_ubyte * size).from_address(address))
 
 
 class OpenClDevice(Device):
@@ -90,6 +90,7 @@ class OpenClProgram(Program):
                 )
         except cl.Error as error:
             raise UnsupportedError(f"{device.name} could not build the kernel: {str(error)[:2000]}") from None
+        self.kernel.set_arg(len(self.params), cl.LocalMemory(max(binary.shared_bytes, 16)))
         most = self.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
         if binary.threads > most:
             raise OutOfResources(binary.threads, most, "threads")

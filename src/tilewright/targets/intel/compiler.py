@@ -1,4 +1,7 @@
-"""Compiles a kernel to SPIR-V: the shared plan, then LLVM IR in OpenCL's conventions."""
+"""Compiles a kernel to SPIR-V: the shared plan, then LLVM IR in OpenCL's conventions.
+
+It takes its own parameters, then the address of its log if it has messages, then `shared_bytes` of local memory.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
         bytes(machine.emit_object(codegen.parse(asm["llir"], machine))),
         asm,
         threads=plan.warps * XE.lanes,
-        shared_bytes=reserved + plan.shared_bytes,  # declared in the module, not asked for at launch
+        shared_bytes=reserved + plan.shared_bytes,
         remarks=tuple(dict.fromkeys(plan.consumer.kernel.remarks)),
         extra={"messages": tuple(gpu.messages)},
     )
@@ -51,11 +54,10 @@ def _write_module(plan: Plan, name: str, reserved: int) -> tuple[str, OpenCl]:
         gpu.clear_failure()
     locations = Locations(name, kernel.span, enabled=False)  # runtimes do not agree on SPIR-V's debug information
     run_programs(Threads(gpu, locations, plan.consumer, params, gpu.thread_id()), plan)
-    declared += [str(gpu.log)] * bool(gpu.messages)
+    declared += [*[str(gpu.log)] * bool(gpu.messages), SHARED]
     shape = f"!reqd_work_group_size !{{i32 {plan.warps * XE.lanes}, i32 1, i32 1}}"
     lines = [
         f'target triple = "{TRIPLE}"',
-        f"{SHARED} = internal addrspace(3) global [{max(reserved + plan.shared_bytes, 1)} x i8] undef, align 16",
         *out.header,
         f"define spir_kernel void @{name}({', '.join(declared)}) convergent nounwind {shape}",
         f"!intel_reqd_sub_group_size !{{i32 {XE.lanes}}} {{",

@@ -9,7 +9,8 @@ from tilewright.gpu.target import GpuTarget
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.intel.emitter import SpirvArithmetic, SpirvEmitter
 
-SHARED = "@tilewright_shared"
+# A parameter rather than a variable of the module, which PoCL would share between work-groups.
+SHARED = "ptr addrspace(3) align 16 %shared"
 FAILURE_BYTES = 16  # in a kernel with assertions, shared memory starts with a word that says whether one has failed
 
 # From the SPIR-V specification: "Scope" and "Memory Semantics".
@@ -36,7 +37,7 @@ class OpenCl(PortableInstructions):
     def __init__(self, out: SpirvEmitter, target: GpuTarget, reserved: int) -> None:
         super().__init__(out, target, SpirvArithmetic(out, fuse=False))
         self.reserved = reserved
-        self.shared = out.pure("i64", f"ptrtoint ptr addrspace(3) {SHARED} to i64")
+        self.shared = out.pure("i64", "ptrtoint ptr addrspace(3) %shared to i64")
 
     def _query(self, name: str, axis: int) -> Reg:
         return self.out.resize(self.out.builtin("i64", name, self.out.i32(axis), unsigned=True), 32)
