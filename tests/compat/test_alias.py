@@ -53,6 +53,12 @@ def test_a_program_runs_as_under_python(run, program):
     assert run(*RUN, *program, *arguments, main=main, status=3).stdout == f"__main__ {arguments} {RESULT}\n"
 
 
+def test_a_script_may_change_its_folder_before_it_defines_a_kernel(run, tmp_path):
+    (tmp_path / "inner").mkdir()
+    script = f"import os; os.chdir('/')\n{KERNEL}\nprint(result())"
+    assert run(*RUN, "inner/main.py", **{"inner/main": script}).stdout.strip() == RESULT
+
+
 def test_a_traceback_begins_in_the_program(run):
     lines = run(*RUN, "main.py", main="1 / 0", status=1).stderr.splitlines()
     assert "main.py" in lines[1] and lines[-1].startswith("ZeroDivisionError")

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         if is_module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(name, run_name="__main__")
+            runpy.run_path(os.path.abspath(name), run_name="__main__")  # its source is read later, wherever it goes
     except Exception as error:
         _report(error)
         return 1
