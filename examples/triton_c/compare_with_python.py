@@ -28,23 +28,25 @@ def twin(a, b, c, M, N, K, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr)
 
 def compare(matmul, M, N, K):
     a, b = (torch.randn(rows, K, device="cuda", dtype=torch.float16) for rows in (M, N))
-    from_c, from_python = (torch.empty(M, N, device="cuda", dtype=torch.float16) for _ in range(2))
+    c = torch.empty(M, N, device="cuda", dtype=torch.float16)
 
     def grid(tuned):
         return tw.cdiv(M, tuned["TM"]), tw.cdiv(N, tuned["TN"])
 
     def in_c():
-        matmul[grid](a, b, from_c, M, N, K)
+        matmul[grid](a, b, c, M, N, K)
 
     in_c()
     best = matmul.best_config.all_kwargs()
 
     def in_python():
-        twin[grid](a, b, from_python, M, N, K, **best)
+        twin[grid](a, b, c, M, N, K, **best)
 
-    ratios = [testing.do_bench(in_python, rep=30) / testing.do_bench(in_c, rep=30) for _ in range(5)]
-    for result in from_c, from_python:
-        torch.testing.assert_close(result.float(), a.float() @ b.float().T, rtol=2e-3, atol=0.05)
+    ratios = [testing.do_bench(in_python, rep=30) / testing.do_bench(in_c, rep=30) for _ in range(15)]
+    for launch in in_c, in_python:
+        c.zero_()
+        launch()
+        torch.testing.assert_close(c.float(), a.float() @ b.float().T, rtol=2e-3, atol=0.05)
     print(f"{M} x {N} x {K}: Triton-C runs at {statistics.median(ratios):.3f} of Python's speed, with {best}")
 
 
