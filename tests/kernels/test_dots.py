@@ -298,3 +298,24 @@ def test_each_block_of_32_has_its_own_scale(launch):
     launch(scaled_dot, 1, a, a_scales, b, b_scales, out, 32)
     left, right = (2.0 ** (wide(scales) - 127).repeat(32, 1) for scales in (a_scales, b_scales))
     same(out, (wide(a) * left) @ (wide(b) * right.T))
+
+
+@tw.jit
+def plain_then_gathered(a, b, tokens, out, steps, T: tl.constexpr):
+    total, trips = tl.zeros((T, T), tl.float32), tl.load(steps + tl.program_id(0))
+    for step in range(trips):
+        tile = get(b + step * T * T, (T, T)).to(tl.float16)
+        total = tl.dot(tile, tile, total)
+    for step in range(trips):
+        rows = tl.load(a + get(tokens + step * T, (T, 1)) * T + tl.arange(0, T)[None, :])
+        total = tl.dot(rows, rows, total)
+    put(out + tl.program_id(0) * T * T, total)
+
+
+def test_warps_with_nothing_to_copy_may_lag(launch, monkeypatch):
+    """In the first loop one thread of a producer does all the work. The others must not wait for phases gone by."""
+    monkeypatch.setenv("TILEWRIGHT_SIM_SEED", "3")  # warps take turns at random, and differently in each program
+    a, b, tokens = whole((40, 16), f16), whole((16, 16), f32, seed=1), whole(16, np.int32, 0, 39)
+    out = blank((128, 16, 16), f32)
+    launch(plain_then_gathered, 128, a, b, tokens, out, np.ones(128, np.int32), 16)
+    same(out, [wide(b) @ b + wide(a)[tokens] @ a[tokens]] * 128)

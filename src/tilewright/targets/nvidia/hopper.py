@@ -93,13 +93,13 @@ class Hopper(Nvidia):
         """The barrier that says that the slot is empty follows those of the whole ring."""
         return self.shared_start() + channel.barriers + slot * 8
 
-    def take_slot(self, channel: Channel, when_full: bool) -> Reg:
-        """Waits for the role's next slot to be full or empty, and moves on."""
+    def take_slot(self, channel: Channel, when_full: bool, waits: Reg) -> Reg:
+        """Moves on to the role's next slot. The threads for which `waits` holds wait for it to be full or empty."""
         out, cursor = self.out, self.out.load("i32", self.cursors[channel], 4)
         slot, phase = cursor & 0xFFFF if channel.depth > 1 else out.i32(0), cursor >> 31
         barrier = self.full_barrier(channel, slot) + (0 if when_full else 8 * channel.greatest_depth)
         text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
-        asm(out, text, barrier, phase if when_full else phase ^ 1)
+        out.branch(waits, lambda: asm(out, text, barrier, phase if when_full else phase ^ 1), list)
         last = out.i32(channel.depth - 1)
         if channel.spare_depth:
             (size,) = asm(out, "mov.u32 $0, %dynamic_smem_size;", results=["i32"], pure=True)
@@ -121,7 +121,8 @@ def _is_leader(t: Threads) -> Reg:
 @lowers(Acquire, table=Hopper.lowerings)
 def _acquire(t: Threads, op: Acquire) -> None:
     gpu = hopper_of(t)
-    slot = gpu.take_slot(op.channel, when_full=False)
+    # The ring does not wait for a thread that adds nothing to it. Two phases behind, that thread would wait for ever.
+    slot = gpu.take_slot(op.channel, when_full=False, waits=t.true if op.channel.by_threads else _is_leader(t))
     if op.engine_bytes:
         text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {op.engine_bytes};"
         asm(t.out, text, gpu.full_barrier(op.channel, slot), when=_is_leader(t))
@@ -137,7 +138,7 @@ def _commit(t: Threads, op: Commit) -> None:
 
 @lowers(Wait, table=Hopper.lowerings)
 def _wait(t: Threads, op: Wait) -> None:
-    t.tiles[op.result] = {0: hopper_of(t).take_slot(op.channel, when_full=True)}
+    t.tiles[op.result] = {0: hopper_of(t).take_slot(op.channel, when_full=True, waits=t.true)}
 
 
 @lowers(Release, table=Hopper.lowerings)
