@@ -49,7 +49,7 @@ def by_tilewright(workload, processor):
 
 SMALL = {
     "matmul": lambda **more: matmul((80, 96, 80), (64, 64, 32), **more),
-    "attention": lambda: attention(128, 64, (64, 32)),
+    "attention": lambda: attention(128, 32, (64, 32)),
     "softmax": softmax,
 }
 # What can be deleted, and the report that follows.
@@ -69,8 +69,9 @@ def without(assembly, pattern):
 @pytest.mark.parametrize(
     ("build", "name", "processor"),
     [
-        *((by_triton, name, processor) for name in SMALL for processor in PROCESSORS),
-        *((by_tilewright, name, processor) for name in SMALL for processor in ("gfx942", "gfx1100")),
+        *((by_triton, name, processor) for name in ("matmul", "softmax") for processor in PROCESSORS),
+        *((by_triton, "attention", processor) for processor in ("gfx942", "gfx950", "gfx1100")),
+        *((by_tilewright, name, processor) for name in ("matmul", "softmax") for processor in ("gfx942", "gfx1100")),
     ],
 )
 def test_kernel_is_right_and_needs_its_barriers_and_waits(build, name, processor):

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing
+from tilewright.errors import Span
 from tilewright.gpu import resources
 from tilewright.gpu.banks import spread_over_banks
 from tilewright.gpu.emit.function import declare_params, run_programs, symbol_for
@@ -44,12 +45,15 @@ def fingerprint() -> str:
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     processor, has_dots = processor_named(target), any(isinstance(op, ir.Dot) for op in kernel.walk())
     machine = codegen.target_machine(TRIPLE, target, processor.features, reloc="pic", codemodel="small")
-    binary = _compile(kernel.clone() if has_dots else kernel, processor, machine, options)
+    binary = _with_assembly(_lower(kernel.clone() if has_dots else kernel, processor, options), machine, kernel.span)
     while has_dots and binary.spill_bytes and (warps := 2 * binary.threads // processor.lanes) <= MOST_WAVES_FOR_DOTS:
         wider = kernel.clone()
         wider.remark(None, "warps", f"{warps} warps compute, not {options.num_warps}: fewer would spill")
-        attempt = _compile(wider, processor, machine, dataclasses.replace(options, num_warps=warps))
-        if (attempt.spill_bytes or 0) >= binary.spill_bytes:
+        attempt = _lower(wider, processor, dataclasses.replace(options, num_warps=warps))
+        # If a thread has no less to do, the new waves only repeat the others. LLVM is slow when it spills much.
+        if len(attempt.asm["llir"]) > 0.9 * len(binary.asm["llir"]):
+            break
+        if (_with_assembly(attempt, machine, kernel.span).spill_bytes or 0) >= binary.spill_bytes:
             break
         binary = attempt
     if options.assemble:  # generating code changes a module, so this starts from the text again
@@ -57,30 +61,32 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     return binary
 
 
-def _compile(kernel: ir.Kernel, processor: Processor, machine: Any, options: Options) -> Binary:
+def _lower(kernel: ir.Kernel, processor: Processor, options: Options) -> Binary:
+    """As far as LLVM IR."""
     asm, facts = {"ttir": ir.to_text(kernel)}, _facts_for(kernel, processor, options)
     stages: dict[str, str] | None = {} if options.keep_stages else None
     plan = plan_kernel(kernel, facts, options, stages)
     spread_over_banks(plan.consumer, _CDNA_WIDE_READS if processor.is_cdna else ())
-    name, kernel = symbol_for(kernel.name), plan.consumer.kernel
+    name = symbol_for(kernel.name)
     asm["llir"], gpu = _write_module(plan, facts, processor, options, name)
-    asm["amdgcn"] = machine.emit_assembly(codegen.parse(asm["llir"], machine))
-    asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
-    spill_bytes = _reported(asm["amdgcn"], "private_segment_fixed_size")
-    if spill_bytes:
-        kernel.remark(None, "registers", f"{spill_bytes} bytes a thread are spilled", declined=True)
     return Binary(
         processor.name,
         name,
         b"",
-        asm,
+        asm | {f"stage:{stage}": text for stage, text in (stages or {}).items()},
         threads=plan.warps * facts.lanes,
         shared_bytes=plan.shared_bytes,
-        registers=_reported(asm["amdgcn"], "vgpr_count"),
-        spill_bytes=spill_bytes,
-        remarks=tuple(dict.fromkeys(kernel.remarks)),
+        remarks=tuple(dict.fromkeys(plan.consumer.kernel.remarks)),
         extra={"messages": tuple(gpu.messages)},
     )
+
+
+def _with_assembly(binary: Binary, machine: Any, span: Span | None) -> Binary:
+    text = binary.asm["amdgcn"] = machine.emit_assembly(codegen.parse(binary.asm["llir"], machine))
+    binary.registers, binary.spill_bytes = _reported(text, "vgpr_count"), _reported(text, "private_segment_fixed_size")
+    if binary.spill_bytes:
+        binary.remarks += (ir.Remark(span, "registers", f"{binary.spill_bytes} bytes a thread are spilled", True),)
+    return binary
 
 
 def _facts_for(kernel: ir.Kernel, processor: Processor, options: Options) -> GpuTarget:
