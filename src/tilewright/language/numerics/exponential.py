@@ -70,16 +70,13 @@ def exp_of_sum(x: tensor, tail: tensor | None = None) -> tensor:
     return scale(1 + q, n)
 
 
-def exp2_of_product(x: tensor, factor: str) -> tensor:
-    """2^(x * factor) in f32. The primitive sees only the fraction, or what lies beyond the normal exponents."""
-    high, low = split(x, factor)
-    whole, n = nearest_product(clip(x, -125.9 / float(factor), 126.9 / float(factor)), float(factor))
-    rest = fma(clip(x, -200.0, 200.0), low, fma(x, high, -whole))
-    return exp2_f32(rest) * power_of_two(n, x)
-
-
 def exp(x: tensor) -> tensor:
-    return exp2_of_product(x, LOG2_E) if is_single(x) else exp_of_sum(x)
+    """In f32 the primitive sees only the fraction of x / log(2), or what lies beyond the normal exponents."""
+    if not is_single(x):
+        return exp_of_sum(x)
+    high, low = split(x, LOG2_E)  # both are positive, so an infinite x stays infinite
+    whole, n = nearest_product(clip(x, -87.25, 87.95), high)
+    return exp2_f32(fma(x, low, fma(x, high, -whole))) * power_of_two(n, x)
 
 
 def exp_of_product(x: tensor, factor: str) -> tensor:
@@ -132,7 +129,9 @@ def log_excess(f: tensor) -> tensor:
 
 def log_edges(x: tensor, regular: tensor) -> tensor:
     """`regular`, but for the arguments where every logarithm gives the same: zero, negative, infinite or NaN."""
-    return where(x > 0, where(x < INF, regular, x), where(x == 0, -INF, by_width(x, NAN, NAN)))
+    unsigned = format_of(x).unsigned
+    ordinary = bits(x).to(unsigned) < bits(by_width(x, INF, INF)).to(unsigned)  # which also rules out the sign bit
+    return where(x == 0, -INF, where(ordinary, regular, fma(x, INF, INF)))
 
 
 def log_of_parts(f: tensor, e: tensor) -> tensor:
