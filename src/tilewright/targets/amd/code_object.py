@@ -1,7 +1,7 @@
 """Turns the relocatable object that LLVM writes into the shared object that ROCm loads, with no linker.
 
 One self-contained module needs little: its sections in a read-only and an executable segment, a dynamic symbol table
-with the kernel and its descriptor, and a few PC-relative relocations. Every address equals its offset in the file.
+with the kernel and its descriptor, and the distance between the two. Every address equals its offset in the file.
 The formats are those of the System V ABI, and of "ELF Code Object" in LLVM's AMDGPU guide.
 """
 
@@ -24,7 +24,7 @@ _WRITE, _ALLOC, _EXECUTE = 1, 2, 4  # section flags
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_PHDR = 1, 2, 4, 6
 _X, _W, _R = 1, 2, 4  # segment flags
 _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 4, 5, 6, 10, 11
-_REL64, _REL32_LO, _REL32_HI = 5, 10, 11
+_REL64 = 5  # R_AMDGPU_REL64
 
 
 class _Section(NamedTuple):
@@ -145,9 +145,7 @@ def _relocate(source: _Relocatable, data: bytearray, addresses: dict[int, int]) 
             continue
         for offset, type, number, addend in _RELOCATION.iter_unpack(source.contents(section)):
             symbol, place = source.symbols[number], addresses[section.info] + offset
-            if symbol.section not in addresses or type not in (_REL64, _REL32_LO, _REL32_HI):
+            if symbol.section not in addresses or type != _REL64:
                 name = source.string(source.symbol_names, symbol.name).decode()
                 raise InternalError(f"the code object has a relocation of type {type} against {name!r}")
-            distance = struct.pack("<q", addresses[symbol.section] + symbol.value + addend - place)
-            field = {_REL64: distance, _REL32_LO: distance[:4], _REL32_HI: distance[4:]}[type]
-            data[place : place + len(field)] = field
+            struct.pack_into("<q", data, place, addresses[symbol.section] + symbol.value + addend - place)
