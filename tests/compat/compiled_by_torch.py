@@ -298,6 +298,11 @@ def test_a_bad_index_is_reported():
         torch.compile(lambda x, at: x[at] + 1)(randn(8), torch.tensor([1, 8]))
 
 
+def test_no_kernel_is_handed_to_inductors_own_launcher():
+    with config.patch({"triton.store_cubin": True}), pytest.raises(tilewright.UnsupportedError, match="AOTInductor"):
+        torch.compile(lambda x: x.exp() - 7)(randn(8))
+
+
 def test_a_version_that_has_moved_a_name_is_refused(monkeypatch):
     monkeypatch.delattr(triton_kernel_wrap, "ttir_to_functions")
     with pytest.raises(tilewright.UnsupportedError, match=r"PyTorch 2\..* has no .*\.ttir_to_functions"):
