@@ -77,6 +77,8 @@ def _spelled_out(build: Builder, op: Op) -> Value | None:
             return _sum(build, build.cast(build.compare("eq", column, build.broadcast(row, shape)), i32))
         case ir.Dot(a, b, acc) if a.dtype is not b.dtype:
             return build(ir.Dot(build.cast(a, ir.f16), build.cast(b, ir.f16), acc))
+        case ir.Cast(_, to, "rtz") if to.is_float and to.bits == 8:
+            raise refusal(op, f"a conversion to {to} that rounds towards zero")
         case ir.Cast(x, to, rounding) if to.is_float and to.bits < 32 and x.dtype.is_int:
             return build(ir.Cast(build.cast(x, f32), to, rounding))
     return None
