@@ -13,12 +13,11 @@ from tilewright.gpu.emit.locations import Locations
 from tilewright.gpu.emit.threads import Threads
 from tilewright.gpu.pipeline import Plan, plan_kernel
 from tilewright.gpu.target import GpuTarget
-from tilewright.llvm import codegen
 from tilewright.targets.binary import Binary, Options
+from tilewright.targets.intel import spirv
 from tilewright.targets.intel.emitter import SpirvEmitter
 from tilewright.targets.intel.instructions import FAILURE_BYTES, SHARED, OpenCl
 
-TRIPLE = "spirv64-unknown-unknown"
 # What every Intel GPU since Xe-LP allows. No matrix instructions are used: dots become multiply-adds.
 XE = GpuTarget("xe", lanes=32, shared_bytes=64 << 10, max_threads=512, thread_registers=128)
 
@@ -32,12 +31,10 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     name = "kernel_" + symbol_for(kernel.name)  # OpenCL's own functions have plain names such as `dot` and `min`
     asm["llir"], gpu = _write_module(plan, name, reserved)
     asm |= {f"stage:{stage}": text for stage, text in (stages or {}).items()}
-    # A new one each time: this back end keeps pointers into the last module that it saw, and crashes on them.
-    machine = codegen.binding().Target.from_triple(TRIPLE).create_target_machine(opt=0)
     return Binary(
         target,
         name,
-        bytes(machine.emit_object(codegen.parse(asm["llir"], machine))),
+        spirv.translate(asm["llir"], kernel.span),
         asm,
         threads=plan.warps * XE.lanes,
         shared_bytes=reserved + plan.shared_bytes,
@@ -57,7 +54,7 @@ def _write_module(plan: Plan, name: str, reserved: int) -> tuple[str, OpenCl]:
     declared += [*[str(gpu.log)] * bool(gpu.messages), SHARED]
     shape = f"!reqd_work_group_size !{{i32 {plan.warps * XE.lanes}, i32 1, i32 1}}"
     lines = [
-        f'target triple = "{TRIPLE}"',
+        f'target triple = "{spirv.TRIPLE}"',
         *out.header,
         f"define spir_kernel void @{name}({', '.join(declared)}) convergent nounwind {shape}",
         f"!intel_reqd_sub_group_size !{{i32 {XE.lanes}}} {{",
