@@ -54,7 +54,7 @@ def intercept(monkeypatch, launch):
 
 
 _CP_ASYNC = ["bar.sync", "cp.async.wait_group"]
-_HOPPER = ["bar.sync", "mbarrier.try_wait", "mbarrier.arrive", "wgmma.fence", "wgmma.wait_group"]
+_HOPPER = ["mbarrier.try_wait", "mbarrier.arrive", "wgmma.fence", "wgmma.wait_group"]
 
 _BLACKWELL = ["bar.sync", "mbarrier.try_wait", "tcgen05.commit", "tcgen05.wait::st", "tcgen05.wait::ld"]
 
@@ -63,11 +63,11 @@ _BLACKWELL = ["bar.sync", "mbarrier.try_wait", "tcgen05.commit", "tcgen05.wait::
     ("launch", "target", "needed"),
     [
         (matmul, "sm_80", _CP_ASYNC),
-        (matmul, "sm_90", [*_HOPPER, "fence.proxy.async", "cp.async.bulk.wait_group"]),
+        (matmul, "sm_90", [*_HOPPER, "barrier.cluster.wait", "fence.proxy.async", "cp.async.bulk.wait_group"]),
         (matmul, "sm_100", _BLACKWELL),
         (attention, "sm_100", _BLACKWELL),
         (attention, "sm_80", _CP_ASYNC),
-        (attention, "sm_90", _HOPPER),
+        (attention, "sm_90", [*_HOPPER, "bar.sync"]),
         (softmax, "sm_80", ["bar.sync"]),
         (softmax, "sm_90", ["bar.sync"]),
     ],
