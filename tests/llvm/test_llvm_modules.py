@@ -1,7 +1,9 @@
-"""The lifetime of LLVM's objects. A fault here ends the process, so the test has one of its own."""
+"""The lifetime of LLVM's objects. A fault here ends the process, so each test has one of its own."""
 
 import subprocess
 import sys
+
+import pytest
 
 IN_A_CYCLE = """
 import gc
@@ -19,3 +21,37 @@ print("survived")
 def test_a_module_in_a_reference_cycle_is_freed_once():
     done = subprocess.run([sys.executable, "-c", IN_A_CYCLE], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, "survived\n")
+
+
+SCATTERED_MEMORY = """
+import ctypes, mmap
+from tilewright.llvm import host
+
+image = host.compile_object('''
+    @table = internal global [20000 x i64] zeroinitializer
+    @seven = internal constant i64 7
+    define i64 @f(i64 %k) {
+      %at = getelementptr i64, ptr @table, i64 %k
+      %old = load volatile i64, ptr %at
+      %more = load volatile i64, ptr @seven
+      %sum = add i64 %old, %more
+      ret i64 %sum
+    }''')
+host.link(image, ["f"])
+
+# As after CUDA has started: vast reservations, with small holes between them.
+libc = ctypes.CDLL(None)
+libc.mmap.restype, libc.mmap.argtypes = ctypes.c_size_t, [ctypes.c_size_t] * 6
+libc.munmap.argtypes = [ctypes.c_size_t] * 2
+start = libc.mmap(0, 64 << 30, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+for hole in range(1, 16):
+    libc.munmap(start + (hole << 32), mmap.PAGESIZE)
+libraries = [host.link(image, ["f"]) for _ in range(200)]
+print({ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library["f"])(3) for library in libraries})
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reserves address space as Linux does")
+def test_code_reaches_its_data_in_a_scattered_address_space():
+    done = subprocess.run([sys.executable, "-c", SCATTERED_MEMORY], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "{7}\n"), done.stderr

@@ -44,7 +44,10 @@ class Library:
 
 @functools.cache
 def _linker() -> Any:
-    return codegen.binding().create_lljit_compiler()
+    """JITLink keeps an object's sections together. The older linker maps each by itself, and ends the process if two
+    land over 2 GiB apart, as they do between the reservations of a GPU's driver.
+    """
+    return codegen.binding().create_lljit_compiler(use_jit_link=True)
 
 
 def link(image: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None) -> Library:
