@@ -56,6 +56,7 @@ def test_pointers_and_masks_become_tma_and_a_persistent_producer(style, size):
     compiled, remarks = plan_product(style, size)
     assert remarks.count("fetched by the producer, with TMA") == 2 and "stored with TMA" in remarks
     assert "each block runs programs in turn" in remarks
+    assert ("multicast" in compiled.asm["ptx"]) == (2 * size % 32 != 0)
     assert not re.search(r"\b(ld|st)\.global", compiled.asm["ptx"])
     assert "wgmma.wait_group.sync.aligned 1" in compiled.asm["ptx"]
 

@@ -319,3 +319,9 @@ def test_warps_with_nothing_to_copy_may_lag(launch, monkeypatch):
     out = blank((128, 16, 16), f32)
     launch(plain_then_gathered, 128, a, b, tokens, out, np.ones(128, np.int32), 16)
     same(out, [wide(b) @ b + wide(a)[tokens] @ a[tokens]] * 128)
+
+
+@each("m,n", [(384, 264), (100, 120), (512, 136)])
+def test_neighbouring_programs_share_tiles_whose_rows_split_sectors(launch, m, n):
+    """Nine programs leave the last without a partner, and some partners share neither operand."""
+    check_matmul(launch, (m, n, 200), (128, 128, 64), "rr", f16, num_warps=8)

@@ -14,7 +14,7 @@ def advances_by_whole_tiles(box: ir.BoxAccess, loop: ir.For, polynomials: Polyno
     Rows of different trips could then overlap only if the rows of one tile did, and that has no specified result.
     """
     axes = [axis for axis, extent in enumerate(box.shape) if extent > 1]
-    strides = [polynomials.of(stride) if (stride := box.strides[axis]) else {} for axis in axes]
+    strides = [polynomials.of(each) if (each := box.strides[axis]) else {} for axis in axes]
     moved = _movement(box.pointer, loop, polynomials) if not box.pointer.shape and all(strides) else None
     if not moved or len(axes) > 2:
         return False

@@ -30,6 +30,7 @@ class CudaLauncher(Launcher):
                 "shared_bytes": binary.shared_bytes,
                 "spare_shared_bytes": binary.spare_shared_bytes,
                 "resident_blocks": binary.resident_blocks,
+                "paired": int(binary.paired),
                 "has_maps": int(bool(binary.tensor_maps)),
                 "cooperative": int(options.launch_cooperative_grid),
                 "dependent": int(options.launch_pdl),

@@ -21,13 +21,12 @@ from tilewright.gpu.indexing import to_result, to_source
 from tilewright.gpu.layout import Layout, axes_of, blocked
 from tilewright.gpu.ops import Convert, CopyIn, Mma, MmaWait, SharedStore
 from tilewright.gpu.reductions import plan_reduction
-from tilewright.gpu.shared_layout import WIDEST
+from tilewright.gpu.shared_layout import SECTOR, WIDEST
 from tilewright.ir import Value
 
 Layouts = dict[Value | ir.Op, Layout]  # of each tile, and of each op that has no tile result to tell it
 
 ARBITRARY, COALESCED, FRAGMENTS = range(3)
-SECTOR = 32  # bytes: the unit in which global memory is read and written
 
 
 class Preference(NamedTuple):

@@ -42,6 +42,7 @@ class Channel(Buffer):
     by_engine: bool = False  # the copy engine fills it,
     by_threads: bool = False  # or the producer's threads do, or both
     in_loop: bool = False
+    paired: bool = False  # the partner block fills it too, so its consumers must release each slot as well
     barriers: int = 0  # their offset
     spare_depth: int = 0  # more slots, which exist if the launcher has added the spare shared memory
 
@@ -82,6 +83,16 @@ class EnginePlan:
         return f"box{self.map.box[:2]}"
 
 
+@op("partner_id")
+class PartnerId(Op):
+    """The program id of the other block of a pair."""
+
+    axis: int
+
+    def result_types(self) -> Sequence[Type]:
+        return [Type(ir.i32)]
+
+
 @op("convert")
 class Convert(Op):
     """The same tile in another layout."""
@@ -117,6 +128,7 @@ class CopyIn(ir.BoxAccess):
     run: int
     engine: EnginePlan | None = None
     condition: Value | None = None  # without an engine: nothing happens unless it holds
+    shared: Value | None = None  # if it holds, the partner block wants the same box, and each fetches half for both
 
 
 @op("copy_out", Effect.WRITE)
@@ -184,6 +196,13 @@ class Release(Op):
     slot: Value
     channel: Channel
     condition: Value | None = None
+
+
+@op("turn", Effect.WRITE)
+class Turn(Op):
+    """Groups of warps take turns at starting products, so that one's other work runs beside another's products."""
+
+    begins: bool
 
 
 @op("mma", Effect.READ)

@@ -16,7 +16,7 @@ from tilewright.gpu.barriers import insert_barriers, relax_accumulations
 from tilewright.gpu.dots import legalise_dots
 from tilewright.gpu.operands import place_operands
 from tilewright.gpu.ops import Channel, CopyIn
-from tilewright.gpu.schedule import roles
+from tilewright.gpu.schedule import pairs, roles
 from tilewright.gpu.schedule.loads import Loads
 from tilewright.gpu.schedule.masks import skip_idle_masks
 from tilewright.gpu.schedule.order import Order, choose_order
@@ -24,6 +24,7 @@ from tilewright.gpu.schedule.prefetch import prefetch_loops
 from tilewright.gpu.schedule.rotation import rotate_loops
 from tilewright.gpu.schedule.stores import store_by_engine
 from tilewright.gpu.schedule.streaming import STREAMING_BLOCKS, STREAMING_THREADS, stream_long_tiles
+from tilewright.gpu.schedule.sums import defer_row_sums
 from tilewright.gpu.schedule.waits import place_waits, start_together
 from tilewright.gpu.schedule.weights import load_repeats_once, turn_products
 from tilewright.gpu.scratch import Scratch, plan_scratch
@@ -50,11 +51,13 @@ class Role:
 
     @property
     def is_scalar(self) -> bool:
-        """Could one thread do it all?"""
-        return not any(
-            (isinstance(op, CopyIn) and not op.engine) or any(result.shape for result in op.results)
-            for op in self.kernel.walk()
-        )
+        return _is_scalar(self.kernel)
+
+
+def _is_scalar(kernel: ir.Kernel) -> bool:
+    """Could one thread do it all?"""
+    by_threads = any(isinstance(op, CopyIn) and not op.engine for op in kernel.walk())
+    return not by_threads and not any(result.shape for op in kernel.walk() for result in op.results)
 
 
 @dataclasses.dataclass
@@ -67,6 +70,10 @@ class Plan:
     order: Order = Order.GRID
     residency: resources.Residency | None = None
     spare_shared_bytes: int = 0
+
+    @property
+    def is_paired(self) -> bool:
+        return any(channel.paired for channel in self.channels)
 
     @property
     def warps(self) -> int:
@@ -115,6 +122,7 @@ class _Planner:
         load_repeats_once(kernel)
         turn_products(kernel, target, warps)
         skip_idle_masks(kernel, warps * target.lanes)
+        defer_row_sums(kernel, target, warps)
         legalise_dots(kernel, target, warps)
         self.run("dots", kernel, simplify, hoist_invariants, remove_dead_code)
         remarks = kernel.remarks
@@ -147,6 +155,9 @@ class _Planner:
         order, channels = choose_order(loads), list(dict.fromkeys(transfer.channel for transfer in transfers))
         fetcher = roles.make_producer(kernel, transfers)
         self.run("producer", fetcher, simplify, hoist_invariants, remove_dead_code)
+        may_pair = target.multicast and order is Order.PERSISTENT and pairs.can_run_twice(kernel)
+        if may_pair and _is_scalar(fetcher) and pairs.share_with_partner(fetcher):
+            kernel.remark(None, "schedule", "pairs of blocks fetch the tiles that they have in common once")
         roles.make_consumer(loads, transfers)
         place_operands(kernel, target, warps)
         remove_dead_code(kernel)

@@ -14,7 +14,9 @@ from tilewright.gpu.target import GpuTarget
 
 PRODUCER_WARPS = 4  # registers are traded between whole groups of four warps
 MOST_CONSUMER_WARPS = 16
-LEAN_PRODUCER, COPYING_PRODUCER = 24, 56  # registers: for one that only drives the copy engine, and for any other
+LEAN_PRODUCER = 24  # registers: the fewest that a warp may keep
+SCALAR_PRODUCER = 40  # enough for driving the copy engine
+COPYING_PRODUCER = 56  # enough for working out each thread's own addresses
 OVERHEAD_REGISTERS = 28  # for addresses and counters, beside the tiles
 MOST_ACCUMULATORS = 160  # registers per thread
 MOST_ELEMENTS = 64  # of one tile in one thread, in a kernel without dots
@@ -57,13 +59,17 @@ def _accumulators(block: ir.Block) -> int:
 
 def peak_registers(kernel: ir.Kernel, layouts: Layouts) -> int:
     """An estimate of what one thread needs: the most that its costly tiles hold at once."""
-    costly: dict[ir.Value, int] = {}
-
-    def cost(value: ir.Value) -> int:
-        if value not in costly:
-            is_view = isinstance(value.op, ir.Broadcast | ir.Const) or not value.shape
-            costly[value] = 0 if is_view else -(-len(layouts[value].registers) * value.element.bits // 32)
-        return costly[value]
+    costs: dict[ir.Value, int] = {}
+    for block in kernel.blocks():
+        for value in block.defined():
+            op = value.op
+            # What is made from small tiles and indices alone can be made an element at a time, as it is used.
+            is_fleeting = isinstance(op, ir.Broadcast | ir.Const) or (
+                isinstance(op, ir.Elementwise) and all(costs.get(x) == 0 for x in op.operands)
+            )
+            is_free = is_fleeting or not value.shape
+            costs[value] = 0 if is_free else -(-len(layouts[value].registers) * value.element.bits // 32)
+    cost = costs.__getitem__
 
     def visit(block: ir.Block, live: set[ir.Value]) -> int:
         live.update(block.yields)
@@ -126,6 +132,11 @@ def residencies(
 ) -> list[Residency]:
     """The ways of sharing a multiprocessor that leave the consumers enough registers, with the most blocks first."""
     needed, widest = peak_registers(kernel, layouts), widest_instruction(kernel, layouts)
-    producer = LEAN_PRODUCER if scalar_producer else COPYING_PRODUCER
-    shares = [share_registers(target, warps, blocks, producer) for blocks in range(most_blocks, 0, -1)]
-    return [s for s in shares if widest <= s.entry_registers and (s.blocks == 1 or needed <= s.consumer_registers)]
+    found = []
+    for blocks in range(most_blocks, 0, -1):
+        share = share_registers(target, warps, blocks, SCALAR_PRODUCER if scalar_producer else COPYING_PRODUCER)
+        if scalar_producer and needed + SCALAR_PRODUCER - LEAN_PRODUCER > share.consumer_registers:
+            share = share_registers(target, warps, blocks, LEAN_PRODUCER)
+        if widest <= share.entry_registers and (blocks == 1 or needed <= share.consumer_registers):
+            found.append(share)
+    return found

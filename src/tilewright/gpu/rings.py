@@ -58,7 +58,13 @@ class Rings:
         grow([self.staging], self.pieces)
         grow(self.others, 2)
         grow(self.looping, DEEPEST)
-        wanted = 2 if blocks == 1 else min(fewest, self.stages) if lone_group and blocks == 2 else self.stages
+        wanted = (
+            2
+            if blocks == 1
+            else min(fewest, self.stages)
+            if lone_group and (blocks == 2 or fewest == 2)
+            else self.stages
+        )
         return spare() >= 0 and all(ring.depth >= wanted for ring in self.looping)
 
     def place(self, limit: int) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from tilewright.gpu.layout import Layout, axes_of, bits_in, log2
 from tilewright.ir import Shape
 
 BANK_ROW = 128  # bytes that shared memory serves at once, from 32 banks of 4
+SECTOR = 32  # bytes: the unit in which global memory is read and written
 WIDEST = 16  # bytes in one thread's access
 
 

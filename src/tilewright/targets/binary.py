@@ -28,7 +28,7 @@ class Options:
     extern_libs: tuple[tuple[str, str], ...] = ()  # (name, path of a bitcode file)
     waves_per_eu: int = 0  # AMD: registers are limited so that this many waves fit on a SIMD; 0 leaves it to LLVM
     shared_limit: int | None = None  # bytes per block, if the device has fewer than the target's usual
-    most_resident: int = 3  # blocks that may share a multiprocessor's registers, where the compiler divides them
+    most_resident: int = 4  # blocks that may share a multiprocessor's registers, where the compiler divides them
     keep_stages: bool = False  # put the IR after each stage into `Binary.asm`
     assemble: bool = True  # False leaves `Binary.image` empty, for simulators
 
@@ -79,6 +79,7 @@ class Binary:
     spill_bytes: int | None = None
     tensor_maps: tuple[TensorMap, ...] = ()
     resident_blocks: int = 0  # per multiprocessor; 0 unless the kernel is persistent
+    paired: bool = False  # a persistent kernel in clusters of two: its blocks are rounded up to an even number
     spare_shared_bytes: int = 0  # added to `shared_bytes` if the launch has no more blocks than multiprocessors
     remarks: tuple[Remark, ...] = ()
     extra: dict[str, object] = dataclasses.field(default_factory=dict)  # whatever else the target's own loader needs

@@ -50,7 +50,7 @@ typedef struct Loaded {
 typedef struct {
     const char *symbol;
     const unsigned char *cubin, *ptx;
-    int threads, shared_bytes, spare_shared_bytes, resident_blocks, has_maps, cooperative, dependent;
+    int threads, shared_bytes, spare_shared_bytes, resident_blocks, paired, has_maps, cooperative, dependent;
     Loaded *_Atomic loaded;
 } Variant;
 
@@ -134,6 +134,7 @@ static int launch(Variant *variant, struct CUstream_st *stream, const int64_t gr
     LaunchConfig config = {{1, 1, 1}, {(unsigned)variant->threads, 1, 1}, 0, stream, attributes, 0};
     if (variant->resident_blocks) {
         blocks = grid_min(blocks, (int64_t)here->multiprocessors * variant->resident_blocks);
+        blocks += blocks & variant->paired;
         config.grid[0] = (unsigned)blocks;
         for (int axis = 0; axis < 3; axis++) *next++ = &extents[axis];
     } else {

@@ -58,13 +58,24 @@ def run_programs(t: Threads, plan: Plan, grid: list[Reg] | None = None) -> None:
         t.run(body)
         return
 
+    # A pair of blocks counts the programs of its first one.
+    is_second = out.icmp("ne", t.program_ids[0] & int(plan.is_paired), 0)
+
     def one_program(ids: list[Reg]) -> tuple[Reg, list[Reg]]:
         t.program_ids = ids
+        if plan.is_paired:
+            after = _carried(t, [ids[0] + 1, *ids[1:]])
+            exists = out.icmp("ult", after[2], t.program_counts[2])
+            t.program_ids, t.partner_ids = (
+                [out.select(exists & takes, a, b) for a, b in zip(after, ids, strict=True)]
+                for takes in (is_second, ~is_second)
+            )
         t.run(body)
         following = _carried(t, [ids[0] + gpu.block_count(0), *ids[1:]])
         return out.icmp("ult", following[2], t.program_counts[2]), following
 
-    out.repeat(t.true, _carried(t, [t.program_ids[0], out.i32(0), out.i32(0)]), one_program, NO_UNROLLING)
+    first = t.program_ids[0] & ~int(plan.is_paired)
+    out.repeat(t.true, _carried(t, [first, out.i32(0), out.i32(0)]), one_program, NO_UNROLLING)
 
 
 def _carried(t: Threads, ids: list[Reg]) -> list[Reg]:

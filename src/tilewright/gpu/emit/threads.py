@@ -37,6 +37,7 @@ class Threads:
         self.count = role.warps * gpu.target.lanes
         self.barrier_number = 0
         self.program_ids: list[Reg] = []
+        self.partner_ids: list[Reg] = []
         self.program_counts: list[Reg] = []
         self.tiles: dict[Value, Tile] = {param: {0: reg} for param, reg in zip(role.kernel.params, params, strict=True)}
         self.true = self.out.const("i1", 1)

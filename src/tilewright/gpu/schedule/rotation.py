@@ -6,6 +6,9 @@ for each trip:                      s = first(0); p = between(s)
     acc = second(p, acc)                acc = second(p, acc)       of the trip before: runs beside `between`
                                         p = between(s)
                                     acc = second(p, acc)
+
+Where the products are shallow, the groups of warps take turns at starting them. Left alone they can fall into step, and
+then all want the tensor cores at the same time.
 """
 
 from __future__ import annotations
@@ -14,10 +17,11 @@ from tilewright import ir
 from tilewright.analysis import polynomial
 from tilewright.analysis.polynomial import Polynomials
 from tilewright.analysis.ranges import constant
-from tilewright.gpu.ops import Channel, Mma, Release, Wait
+from tilewright.gpu.ops import Channel, Mma, Release, Turn, Wait
 from tilewright.ir import Builder, Value
 
 FEWEST_TRIPS = 4  # below this, the copy of the body is not worth its compile time
+SHALLOW = 128  # multiply-adds for each element between the dots: up to here, the work between them takes as long
 
 
 def rotate_loops(kernel: ir.Kernel, threads: int, spare_registers: int) -> None:
@@ -70,6 +74,10 @@ def _rotated(loop: ir.For, first: Mma, tail: list[ir.Op]) -> list[ir.Op]:
     # The state between trips has the second dot's accumulator where its result was, and its A operand at the end.
     state = [*(second.acc if value is second.result else value for value in body.yields), second.a]
 
+    # A barrier within a turn would wait for a group that is waiting for the turn. Channels need none.
+    takes_turns = all(isinstance(view.buffer, Channel) for view in first.views)
+    takes_turns &= first.b_view.layout.shape[0] + second.acc.shape[1] <= SHALLOW
+
     def run_second(values: list[Value]) -> Value:
         clones = {state[slot]: values[slot], state[-1]: values[-1]}
         build.block.ops += [op.clone(clones) for op in tail]
@@ -78,9 +86,12 @@ def _rotated(loop: ir.For, first: Mma, tail: list[ir.Op]) -> list[ir.Op]:
     def run_head(index: Value, values: list[Value], with_second: bool) -> list[Value]:
         clones = dict(zip(body.args, [index, *values], strict=False))
         for op in head:
-            build.block.ops.append(op.clone(clones))
-            if op is first and with_second:
-                clones[loop.carried[slot]] = run_second(values)
+            if op is not first or not with_second:
+                build.block.ops.append(op.clone(clones))
+                continue
+            build.block.ops += [*[Turn(True, span=op.span)] * takes_turns, op.clone(clones)]
+            clones[loop.carried[slot]] = run_second(values)
+            build.block.ops += [Turn(False, span=op.span)] * takes_turns
         return [clones.get(value, value) for value in state]
 
     with build.inside(ir.Block()) as some_trips:

@@ -7,7 +7,7 @@ from collections import Counter
 from tilewright import ir
 from tilewright.analysis.effects import effects_within
 from tilewright.analysis.ranges import constant
-from tilewright.gpu.ops import Channel, CommitCopies, CopyIn, Mma, MmaWait, Release, SharedStore, Wait
+from tilewright.gpu.ops import Channel, CommitCopies, CopyIn, Mma, MmaWait, Release, SharedStore, Turn, Wait
 from tilewright.ir import Builder, Effect, Value
 
 
@@ -59,7 +59,7 @@ class _Flight:
             if (
                 _has_statements(op)
                 or starves
-                or (op.effects & Effect.WRITE and not isinstance(op, Wait | Release | CopyIn | CommitCopies))
+                or (op.effects & Effect.WRITE and not isinstance(op, Wait | Release | Turn | CopyIn | CommitCopies))
             ):
                 self.land(len(self.flying))
             elif blocking:

@@ -183,7 +183,7 @@ class CudaProgram(Program):
         words = [*map(driver.address, functions), device.context, self.handle, binary.threads, binary.shared_bytes]
         words += ctypes.addressof(self.attributes), len(self.attributes)
         words += binary.spare_shared_bytes, device.multiprocessors
-        words += device.multiprocessors * binary.resident_blocks, len(binary.tensor_maps)
+        words += device.multiprocessors * binary.resident_blocks, int(binary.paired), len(binary.tensor_maps)
         for recipe in binary.tensor_maps:
             words += len(recipe.box), cuda.TENSOR_MAP_TYPES[recipe.element_bytes]
             words += cuda.TENSOR_MAP_SWIZZLES[recipe.swizzle_bytes], cuda.TENSOR_MAP_L2_128_BYTES, *recipe.box

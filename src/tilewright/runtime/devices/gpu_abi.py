@@ -40,4 +40,5 @@ def blocks_and_parameters(
     if programs > LARGEST_EXTENT:
         raise LaunchError(f"this kernel can run at most {LARGEST_EXTENT} programs in one launch, not {programs}")
     parameters += [struct.pack("<i", extent) for extent in launch.grid]
-    return (min(programs, multiprocessors * binary.resident_blocks), 1, 1), parameters
+    blocks = min(programs, multiprocessors * binary.resident_blocks)
+    return (blocks + (blocks & binary.paired), 1, 1), parameters

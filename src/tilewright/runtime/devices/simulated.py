@@ -49,7 +49,16 @@ class SimulatedProgram(Program):
                 binary, self.params, launch, MULTIPROCESSORS, simulator.encode_tensor_map
             )
             shape = blocks, binary.threads, gpu_abi.shared_bytes(binary, blocks, MULTIPROCESSORS)
-            simulator.run_ptx(binary.asm["ptx"], binary.name, *shape, parameters, memory, seed=seed, global_races=True)
+            simulator.run_ptx(
+                binary.asm["ptx"],
+                binary.name,
+                *shape,
+                parameters,
+                memory,
+                cluster=(1 + binary.paired, 1, 1),
+                seed=seed,
+                global_races=True,
+            )
         except simulator.SimulationError as error:
             span = Span(error.file, error.line) if error.file and error.line else None
             raise KernelError(f"{error.kind}: {error.message}", span) from error

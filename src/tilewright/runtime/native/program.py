@@ -37,7 +37,7 @@ FROM_ITEM, FROM_DOUBLE_ITEM, FROM_LITERAL = range(3)
 HOST_FUNCTION, HOST_CONTEXT = range(2)
 CU_LAUNCH, CU_ENCODE, CU_GET_CONTEXT, CU_SET_CONTEXT, CU_CONTEXT, CU_FUNCTION, CU_THREADS, CU_SHARED = range(8)
 CU_ATTRIBUTES, CU_ATTRIBUTE_COUNT, CU_SPARE_SHARED, CU_MULTIPROCESSORS, CU_RESIDENT_BLOCKS = range(8, 13)
-CU_MAP_COUNT, CU_MAPS = range(13, 15)
+CU_PAIRED, CU_MAP_COUNT, CU_MAPS = range(13, 16)
 HIP_LAUNCH, HIP_GET_DEVICE, HIP_DEVICE, HIP_FUNCTION, HIP_THREADS, HIP_SHARED, HIP_MOST_BLOCKS = range(7)
 MAP_RANK, MAP_TYPE, MAP_SWIZZLE, MAP_PROMOTION, MAP_BOX = range(5)  # then the address, the extents and the strides
 
@@ -371,6 +371,7 @@ def start_on_cuda(cuda: Word, slots: Word, count: Word, extents: Word, stream: W
         for axis in range(3):
             pointers[count + cuda[CU_MAP_COUNT] + axis] = extents + 8 * axis
         blocks = min(blocks, cuda[CU_RESIDENT_BLOCKS])
+        blocks = blocks + (blocks & cuda[CU_PAIRED])
         config[0] = blocks | 1 << 32
         config[1] = 1 | cuda[CU_THREADS] << 32
     config[2] = 1 | 1 << 32

@@ -62,6 +62,7 @@ def _compile(kernel: ir.Kernel, target: str, options: Options) -> tuple[Binary, 
         spill_bytes=assembled.spill_bytes,
         tensor_maps=tuple(gpu.maps) if isinstance(gpu, Hopper) else (),
         resident_blocks=plan.resident_blocks if plan.order is Order.PERSISTENT else 0,
+        paired=plan.is_paired,
         spare_shared_bytes=plan.spare_shared_bytes,
         remarks=tuple(dict.fromkeys(kernel.remarks)),
     )
@@ -94,6 +95,8 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
         limits += f' "nvvm.minctasm"="{plan.resident_blocks}"'
     elif options.maxnreg:
         limits = f'"nvvm.reqntid"="{plan.warps * target.lanes}" "nvvm.maxnreg"="{options.maxnreg}"'
+    if plan.is_paired:
+        limits += ' "nvvm.cluster_dim"="2,1,1"'
     lines = [
         f'target triple = "{TRIPLE}"',
         *out.header,

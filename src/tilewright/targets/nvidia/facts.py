@@ -80,7 +80,15 @@ def target_named(name: str) -> GpuTarget:
     else:
         atoms += [_volta_atom("col"), _volta_atom("row")]
     shared_bytes = GENERATIONS[capability][0] << 10
-    return GpuTarget(name, 32, shared_bytes, tuple(atoms), async_copy=capability >= 80, roles=capability >= 90)
+    return GpuTarget(
+        name,
+        32,
+        shared_bytes,
+        tuple(atoms),
+        async_copy=capability >= 80,
+        multicast=capability == 90,
+        roles=capability >= 90,
+    )
 
 
 @functools.cache

@@ -8,7 +8,21 @@ from tilewright import ir
 from tilewright.gpu.emit import memory
 from tilewright.gpu.emit.shared import Place, write_shared
 from tilewright.gpu.emit.threads import Threads, lowers
-from tilewright.gpu.ops import Acquire, Channel, Commit, CopyIn, CopyOut, Mma, Release, SharedLoad, Sync, Wait, views_of
+from tilewright.gpu.ops import (
+    Acquire,
+    Channel,
+    Commit,
+    CopyIn,
+    CopyOut,
+    Mma,
+    PartnerId,
+    Release,
+    SharedLoad,
+    Sync,
+    Turn,
+    Wait,
+    views_of,
+)
 from tilewright.gpu.pipeline import Plan, Role
 from tilewright.gpu.schedule.stores import piece_of, pieces_of
 from tilewright.gpu.shared_layout import BANK_ROW, panels
@@ -20,6 +34,7 @@ from tilewright.targets.nvidia.instructions import Nvidia
 from tilewright.targets.nvidia.ptx import asm, operands
 
 TENSOR_MAP_TYPE = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'  # without the last, it is copied to the stack
+FIRST_TURN = 3  # the number of the barrier at which the first group of warps waits for its turn
 
 
 class Hopper(Nvidia):
@@ -32,6 +47,8 @@ class Hopper(Nvidia):
         maps = dict.fromkeys(op.engine.map for op in ops if isinstance(op, CopyIn | CopyOut) and op.engine)
         self.maps: dict[TensorMap, Reg] = {each: Reg(out, "ptr", f"%map{at}") for at, each in enumerate(maps)}
         self.has_engine_stores = any(isinstance(op, CopyOut) for op in ops)
+        # Only with wgmma does each group start its own products.
+        self.takes_turns = self.capability == 90 and plan.consumer.warps > 4 and any(isinstance(op, Turn) for op in ops)
         plain = [op for op in ops if isinstance(op, SharedLoad) or (isinstance(op, Mma) and not op.is_async)]
         self.read_by_threads = {view.buffer for op in plain for view in views_of(op)}
         self.cursors: dict[Channel, Reg] = {}  # of the role being emitted: its slot, and in bit 31 its phase
@@ -54,7 +71,7 @@ class Hopper(Nvidia):
             for channel in plan.channels:
                 fillers = channel.by_engine + channel.by_threads * producer.warps * 32
                 for slot in range(2 * channel.greatest_depth):
-                    count = fillers if slot < channel.greatest_depth else consumer.warps
+                    count = fillers if slot < channel.greatest_depth else consumer.warps << channel.paired
                     asm(
                         out,
                         f"mbarrier.init.shared::cta.b64 [$0+{channel.barriers + 8 * slot}], {count};",
@@ -62,6 +79,8 @@ class Hopper(Nvidia):
                     )
             asm(out, "fence.mbarrier_init.release.cluster;")
         self.barrier(0, 0)
+        if plan.is_paired:
+            asm(out, "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
 
         def begin(direction: str, registers: int) -> None:
             if residency.trades:
@@ -82,12 +101,16 @@ class Hopper(Nvidia):
 
         def consume() -> list[Reg]:
             begin("inc", residency.consumer_registers)
+            if self.takes_turns:
+                asm(out, f"bar.arrive {FIRST_TURN}, 256;", when=out.icmp("eq", self.warp >> 2, consumer.warps // 4 - 1))
             run(consumer, thread, 1)
             if self.has_engine_stores:
                 asm(out, "cp.async.bulk.wait_group.read 0;")
             return []
 
         out.branch(out.icmp("uge", self.warp, consumer.warps), produce, consume)
+        if plan.is_paired:  # neither block may leave while the other can still signal its barriers
+            asm(out, "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
     def full_barrier(self, channel: Channel, slot: Reg) -> Reg:
         """The barrier that says that the slot is empty follows those of the whole ring."""
@@ -143,12 +166,28 @@ def _wait(t: Threads, op: Wait) -> None:
 
 @lowers(Release, table=Hopper.lowerings)
 def _release(t: Threads, op: Release) -> None:
-    gpu, first_lane = hopper_of(t), t.out.icmp("eq", t.thread & 31, 0)
+    """One lane of each warp tells each block whose producer fills the slot."""
+    gpu, lane = hopper_of(t), t.thread & 31
     if op.channel in gpu.read_by_threads:
         gpu.warp_barrier()
-    text = f"mbarrier.arrive.shared::cta.b64 _, [$0+{8 * op.channel.greatest_depth}];"
-    condition = first_lane & t.scalar(op.condition) if op.condition else first_lane
-    asm(t.out, text, gpu.full_barrier(op.channel, t.scalar(op.slot)), when=condition)
+    barrier = gpu.full_barrier(op.channel, t.scalar(op.slot)) + 8 * op.channel.greatest_depth
+    tells = t.out.icmp("ule", lane, int(op.channel.paired)) & (t.scalar(op.condition) if op.condition else t.true)
+    if op.channel.paired:
+        (barrier,) = asm(t.out, "mapa.shared::cluster.u32 $0, $1, $2;", barrier, lane & 1, results=["i32"], pure=True)
+    asm(t.out, f"mbarrier.arrive.shared::{'cluster' if op.channel.paired else 'cta'}.b64 _, [$0];", barrier, when=tells)
+
+
+@lowers(Turn, table=Hopper.lowerings)
+def _turn(t: Threads, op: Turn) -> None:
+    gpu = hopper_of(t)
+    if gpu.takes_turns:
+        group = (gpu.warp >> 2) + (not op.begins) & t.role.warps // 4 - 1
+        asm(t.out, f"bar.{'sync' if op.begins else 'arrive'} $0, 256;", group + FIRST_TURN)
+
+
+@lowers(PartnerId, table=Hopper.lowerings)
+def _partner_id(t: Threads, op: PartnerId) -> None:
+    t.tiles[op.result] = {0: t.partner_ids[op.axis]}
 
 
 def _coordinates(t: Threads, op: CopyIn | CopyOut) -> list[Reg]:
@@ -184,17 +223,25 @@ def _copy_in(t: Threads, op: CopyIn) -> None:
     space = "cta" if gpu.capability >= 100 else "cluster"
     opcode = f"cp.async.bulk.tensor.4d.shared::{space}.global.mbarrier::complete_tx::bytes"
 
-    def issue() -> list[Reg]:
-        assert op.engine is not None
-        at = _coordinates(t, op)
-        for column, row in boxes_of(op.shape, op.engine):
+    engine, at = op.engine, _coordinates(t, op)
+
+    def issue(for_both: bool) -> list[Reg]:
+        """For both blocks, each fetches the upper or the lower half of the rows."""
+        skipped = (gpu.block_id(0) & int(for_both)) * engine.map.box[1]
+        target, suffixes = (
+            start + skipped * op.view.layout.width,
+            (".multicast::cluster", ", 3") if for_both else ("", ""),
+        )
+        for column, row in boxes_of(op.shape, engine):
             index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
             offset = op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
-            text = f"{opcode} [$0+{offset}], [$1, {operands(3, 4)}], [$2];"
-            asm(t.out, text, start, gpu.maps[op.engine.map], barrier, *_moved(at, column, row))
+            text = f"{opcode}{suffixes[0]} [$0+{offset}], [$1, {operands(3, 4)}], [$2]{suffixes[1]};"
+            if not (for_both and row):
+                asm(t.out, text, target, gpu.maps[engine.map], barrier, *_moved(at, column, skipped + row))
         return []
 
-    t.out.branch(_is_leader(t), issue, list)
+    shared = t.scalar(op.shared) if op.shared else ~t.true
+    t.out.branch(_is_leader(t), lambda: t.out.branch(shared, lambda: issue(True), lambda: issue(False)), list)
 
 
 @lowers(CopyOut, table=Hopper.lowerings)

@@ -47,6 +47,7 @@ def _describe(t: Threads, view: View, slot: Value | None, layout: Layout, summed
         [shared.offset(basis) for basis in layout.warps[2:]], group
     )
     next_panel = layout.axes.extents[summed_axis] * shared.width if transposed else 16
+    start &= 0x3FFFF if hopper_of(t).plan.is_paired else -1  # higher bits number the block within its cluster
     low = (start >> 4) + (next_panel >> 4 << 16)
     return _Descriptor(low, 8 * shared.width >> 4 | _SWIZZLE_CODES[shared.width] << 30, view, layout, transposed)
 
