@@ -41,5 +41,6 @@ def assert_caught(ptx, error, tolerance, *opcodes, source=None):
     for opcode in opcodes:
         report = verdict(_without(ptx, _uses(ptx, opcode)), error, tolerance)
         assert report is not None, f"nothing was reported without {opcode}"
-        assert report.kind in _SYMPTOMS, str(report)
+        overrun = "more arrivals at the mbarrier" in report.message  # a producer that no longer waits
+        assert report.kind in _SYMPTOMS or overrun, str(report)
         assert source is None or (report.line and source in str(report)), str(report)
