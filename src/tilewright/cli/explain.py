@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
-import importlib
 import linecache
 import os
 import textwrap
@@ -15,6 +14,7 @@ from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
 
+from tilewright.cli import run as run_command
 from tilewright.cli.loading import load_kernel
 from tilewright.errors import TilewrightError
 from tilewright.frontend import Parameter
@@ -75,7 +75,7 @@ def _compile_named(args: argparse.Namespace) -> CompiledKernel:
 
 
 def _compiled_by_script(args: argparse.Namespace) -> Iterable[CompiledKernel]:
-    run_command, parser = importlib.import_module("tilewright.cli.run"), argparse.ArgumentParser()
+    parser = argparse.ArgumentParser()
     run_command.add_arguments(parser)
     kernels: dict[str, CompiledKernel] = {}
     previous, hooks.compiled_hook = hooks.compiled_hook, lambda kernel: kernels.setdefault(kernel.hash, kernel)

@@ -20,8 +20,7 @@ def load_kernel(reference: str) -> JITFunction:
     spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
     if spec is None or spec.loader is None:
         raise TilewrightError(f"there is no Python file {file}")
-    if hasattr(tilewright, "alias_triton"):
-        tilewright.alias_triton()
+    tilewright.alias_triton()
     sys.path.insert(0, str(path.resolve().parent))
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(spec.name, module)

@@ -319,7 +319,8 @@ def _rebind(call: Call, argument: str, name: str, description: Any, value: Any) 
         if not isinstance(value, TensorDescriptor):
             raise ArgumentError(f"{name} must be a TensorDescriptor, not {type(value).__name__}")
         found = _describe_descriptor(call, KernelParam(0, argument, "", None), value, name)
-        shape = min(found.shape, description.shape, key=lambda extents: extents[-1].facts.divisor)
+        shapes: Any = found.shape, description.shape
+        shape = min(shapes, key=lambda extents: extents[-1].facts.divisor)
         base = dataclasses.replace(found.base, facts=description.base.facts)
         return dataclasses.replace(found, base=base, shape=shape)
     if isinstance(description, Specialized):

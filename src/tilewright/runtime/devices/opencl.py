@@ -90,7 +90,8 @@ class OpenClProgram(Program):
                 )
         except cl.Error as error:
             raise UnsupportedError(f"{device.name} could not build the kernel: {str(error)[:2000]}") from None
-        self.kernel.set_arg(len(self.params), cl.LocalMemory(max(binary.shared_bytes, 16)))
+        shared: Any = cl.LocalMemory(max(binary.shared_bytes, 16))  # pyopencl's annotations leave this type out
+        self.kernel.set_arg(len(self.params), shared)
         most = self.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
         if binary.threads > most:
             raise OutOfResources(binary.threads, most, "threads")
