@@ -13,11 +13,12 @@ from amd_workloads import PROCESSORS, attention, matmul, normal, softmax
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.errors import KernelError, LaunchError, UnsupportedError
+from tilewright.errors import KernelError, LaunchError, OutOfResources, UnsupportedError
 from tilewright.gpu import log
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.simulator.amd import waits
 from tilewright.simulator.engine.shared import SharedMemory
+from tilewright.targets.amd import compiler
 
 MATRIX = r"v_(mfma|wmma)_\w+"
 
@@ -228,6 +229,27 @@ def test_a_release_in_a_loop_waits_for_the_stores_of_the_trip_before(processor, 
     monkeypatch.setattr(waits.Waits, "issue", issue)
     publish[(1,)](np.zeros(192, np.int32), np.zeros(1, np.int32), 3, num_warps=1, target=f"sim:{processor}")
     assert unfinished == [[]] * 3
+
+
+@tw.jit
+def many_masks(x, out, n):
+    at = tl.arange(0, 64)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    values = tl.load(x + at)
+    for _ in range(n):  # LLVM works the masks out once, and holds them in scalar registers
+        for bit in tl.static_range(7):
+            values = tl.where(at % (bit + 3) < n, values + 1, -values)
+    tl.store(out + at, values)
+
+
+def test_lane_masks_never_spill_beyond_vector_registers(monkeypatch):
+    x, out, expected = (np.arange(2048, dtype=np.int32) for _ in range(3))
+    assembly = many_masks[(1,)](x, out, 2, num_warps=1, target="sim:gfx1100").asm["amdgcn"]
+    many_masks[(1,)](x, expected, 2, target="interpreter")
+    np.testing.assert_array_equal(out, expected)
+    assert len(set(re.findall(r"v_writelane_b32 (v\d+)", assembly))) > 10 and "saveexec" not in assembly
+    monkeypatch.setattr(compiler, "LANE_SPILL_REGISTERS", 1)
+    with pytest.raises(OutOfResources, match="registers for lane masks"):
+        many_masks[(1,)](x, out, 2, num_warps=1, target="sim:gfx942")
 
 
 @tw.jit

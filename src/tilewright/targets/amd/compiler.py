@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.metadata
 import re
 from typing import Any
 
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing
-from tilewright.errors import Span
+from tilewright.errors import OutOfResources, Span
 from tilewright.gpu import resources
 from tilewright.gpu.banks import spread_over_banks
 from tilewright.gpu.emit.function import declare_params, run_programs, symbol_for
@@ -29,6 +30,10 @@ CODE_OBJECT_VERSION = 500  # ROCm 5.7 and later
 SIMDS = 4  # that share one block's waves
 MOST_WAVES_FOR_DOTS = 2 * SIMDS  # with more, CDNA's threads have fewer registers each
 
+# Scalar registers spill into the lanes of vector registers. LLVM 22 allows ten of those, and when it must spill them in
+# turn it can reload the wrong one. So it gets more, and a kernel that uses them all is refused.
+LANE_SPILL_REGISTERS = 40
+
 # LLVM sets these inputs up unless it is told that they are unused. The pass that would find that out is not run.
 _UNUSED = (
     *("completion-action", "default-queue", "dispatch-id", "dispatch-ptr", "flat-scratch-init", "heap-ptr"),
@@ -42,8 +47,14 @@ def fingerprint() -> str:
     return importlib.metadata.version("llvmlite")
 
 
+@functools.cache
+def _configure_llvm() -> None:
+    codegen.binding().set_option("tilewright", f"-amdgpu-num-vgprs-for-wwm-alloc={LANE_SPILL_REGISTERS}")
+
+
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     processor, has_dots = processor_named(target), any(isinstance(op, ir.Dot) for op in kernel.walk())
+    _configure_llvm()
     machine = codegen.target_machine(TRIPLE, target, processor.features, reloc="pic", codemodel="small")
     binary = _with_assembly(_lower(kernel.clone() if has_dots else kernel, processor, options), machine, kernel.span)
     while has_dots and binary.spill_bytes and (warps := 2 * binary.threads // processor.lanes) <= MOST_WAVES_FOR_DOTS:
@@ -56,6 +67,8 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
         if (_with_assembly(attempt, machine, kernel.span).spill_bytes or 0) >= binary.spill_bytes:
             break
         binary = attempt
+    if (used := len(set(re.findall(r"v_writelane_b32 (v\d+)", binary.asm["amdgcn"])))) >= LANE_SPILL_REGISTERS:
+        raise OutOfResources(used, LANE_SPILL_REGISTERS - 1, "registers for lane masks", kernel.span)
     if options.assemble:  # generating code changes a module, so this starts from the text again
         binary.image = code_object.link(machine.emit_object(codegen.parse(binary.asm["llir"], machine)))
     return binary
