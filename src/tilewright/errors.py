@@ -5,6 +5,11 @@ from __future__ import annotations
 import linecache
 from typing import NamedTuple
 
+__all__ = [
+    "CompilationError", "CompileTimeAssertionFailure", "InternalError", "KernelError", "LaunchError", "OutOfResources",
+    "PTXASError", "Span", "TilewrightError", "UnsupportedError",
+]  # fmt: skip
+
 
 class Span(NamedTuple):
     """A piece of the user's source. Columns count characters from zero; `caller` is the call that led here."""

@@ -119,7 +119,7 @@ def _optional(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         package = module.partition(".")[0]
-        raise TilewrightError(f"{purpose} needs {package}", hint="pip install 'tilewright[plot]'") from None
+        raise TilewrightError(f"{purpose} needs {package}", hint=f"pip install {package}") from None
 
 
 def _text(value: Any, digits: int) -> str:

@@ -96,7 +96,7 @@ def test_printing(memory, capsys):
 
 def test_what_is_missing_is_named():
     launch = "import tilewright.cli, sys; {}; sys.exit(tilewright.cli.main(['demo', '--target', 'xe']))"
-    causes = {"sys.modules['pyopencl'] = None": "pip install 'tilewright[intel]'"}
+    causes = {"sys.modules['pyopencl'] = None": "pip install '.[intel]'"}
     if importlib.util.find_spec("pyopencl"):
         causes["import os; os.environ['TILEWRIGHT_OPENCL_DEVICE'] = 'no such name'"] = "Intel's compute runtime"
     for cause, advice in causes.items():

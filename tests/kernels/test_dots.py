@@ -325,3 +325,55 @@ def test_warps_with_nothing_to_copy_may_lag(launch, monkeypatch):
 def test_neighbouring_programs_share_tiles_whose_rows_split_sectors(launch, m, n):
     """Nine programs leave the last without a partner, and some partners share neither operand."""
     check_matmul(launch, (m, n, 200), (128, 128, 64), "rr", f16, num_warps=8)
+
+
+@each("step", [0, 8])
+def test_rows_that_repeat_or_overlap(launch, step):
+    """A row stride of zero, as `expand` gives, and the sliding windows of a convolution."""
+    signal, b, c = whole(1024, f16), whole((128, 64), f16, seed=1), blank((72, 64), f32)
+    launch(matmul, 2, signal, b, c, 72, 64, 128, step, 1, 64, 1, 64, 64, 64)
+    same(c, wide(signal)[np.arange(72)[:, None] * step + np.arange(128)] @ wide(b))
+
+
+@tw.jit
+def reused_operands(q, k, out, steps, M: tl.constexpr):
+    queries = get(q, (M, 64))
+    first, second = tl.zeros((M, 64), tl.float32), tl.zeros((M, 64), tl.float32)
+    for step in range(steps):
+        keys = get(k + step * 64 * 64, (64, 64))
+        scores = tl.dot(queries, keys.T)
+        positive, negative = tl.maximum(scores, 0).to(tl.float16), tl.minimum(scores, 0).to(tl.float16)
+        first = tl.dot(positive, keys, first)
+        second = tl.dot(negative, keys, second)
+        second = tl.dot(positive, keys.T, second)
+    put(out, first - 2 * second)
+
+
+@each("m,warps,steps", [(64, 4, 5), (128, 8, 1), (128, 8, 0), (128, 8, 4)])
+def test_a_computed_operand_outlives_another_product(launch, m, warps, steps):
+    q, k, out = whole((m, 64), f16, -1, 1), whole((5, 64, 64), f16, -1, 1, seed=1), blank((m, 64), f32)
+    launch(reused_operands, 1, q, k, out, steps, m, num_warps=warps)
+    keys, turned = wide(k[:steps]), wide(k[:steps]).transpose(0, 2, 1)
+    positive, negative = np.maximum(wide(q) @ turned, 0), np.minimum(wide(q) @ turned, 0)
+    same(out, (positive @ keys - 2 * (negative @ keys + positive @ turned)).sum(0))
+
+
+@tw.jit
+def running_row_sums(q, k, out, steps):
+    queries, total = get(q, (64, 32)), tl.arange(0, 64).to(tl.float32)
+    peak, norm = tl.full((64,), -40, tl.float32), tl.full((64,), 3, tl.float32)
+    for step in range(steps):
+        scores = tl.dot(queries, get(k + step * 32 * 64, (32, 64)))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        norm = norm * tl.exp2(peak - higher) + tl.sum(tl.exp2(scores - higher[:, None]), 1)
+        total, peak = total + tl.sum(scores, 1), higher
+    put(out, tl.join(total, norm * tl.exp2(peak)))
+
+
+@each("steps", [0, 3])
+def test_row_sums_that_run_through_a_loop(launch, steps):
+    q, k, out = whole((64, 32), f16, -1, 1), whole((3, 32, 64), f16, -1, 1, seed=1), blank((64, 2), f32)
+    launch(running_row_sums, 1, q, k, out, steps)
+    scores = wide(q) @ wide(k[:steps])
+    same(out[:, 0], np.arange(64) + scores.sum((0, 2)))
+    np.testing.assert_allclose(out[:, 1], 3 * 2.0**-40 + np.exp2(scores).sum((0, 2)), rtol=1e-5)

@@ -121,5 +121,5 @@ def run(args: argparse.Namespace) -> int:
         plots.draw(report, args.out)
         console.print(f"The report and the plots are in {args.out}")
     else:
-        console.print(f"The report is in {args.out}. For plots too, install tilewright[plot].")
+        console.print(f"The report is in {args.out}. For plots too, install matplotlib.")
     return int(any("error" in row for row in report["cases"]))

@@ -27,7 +27,7 @@ from tilewright.targets.binary import Binary, Options
 try:
     import pyopencl as cl
 except ImportError:
-    raise LaunchError("the target xe needs pyopencl", hint="pip install 'tilewright[intel]'") from None
+    raise LaunchError("the target xe needs pyopencl", hint="in Tilewright's source: pip install '.[intel]'") from None
 
 _RUNTIMES = "install Intel's compute runtime for a GPU, or PoCL 7 to run on the CPU"
 
