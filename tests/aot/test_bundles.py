@@ -1,6 +1,7 @@
 """Bundles are built with the system's C compiler, and then run: as programs, or through ctypes."""
 
 import ctypes
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -13,7 +14,10 @@ import pytest
 
 import tilewright as tw
 from tilewright import aot
+from tilewright.aot.bundle import make_bundle
+from tilewright.aot.entry import make_entry
 from tilewright.runtime import devices
+from tilewright.targets.binary import Binary
 from tilewright.targets.nvidia import driver
 from tilewright.targets.nvidia.assembler import find_ptxas
 
@@ -181,6 +185,27 @@ def test_the_cuda_launcher_drives_a_simulated_hopper(tmp_path, monkeypatch):
     cuda.cuCtxSetCurrent(mock_cuda.CONTEXTS[1])
     assert library.matmul(*arguments) == 0 and len(cuda.functions) == 2
     assert library.matmul(*arguments[:-1], n + 1) == NO_VARIANT and len(cuda.launches) == 3
+
+
+@needs_cc
+def test_paired_blocks_come_in_even_numbers(tmp_path, monkeypatch):
+    monkeypatch.setitem(mock_cuda.PROTOTYPES, "cuCtxGetId", [mock_cuda.P] * 2)
+    cuda = DriverWithContextIds(path := mock_cuda.build_library(tmp_path))
+    cuda.simulates = False
+    cuda.cuCtxSetCurrent(mock_cuda.CONTEXTS[0])
+    kernel = aot.build(aot_kernels.matmul, matmul_signature("fp16", ":16", "128,128,64"), "sm_90").kernels[0]
+    kernel.binary.paired = True
+    bundle = make_bundle(make_entry("matmul", [kernel], None))
+    library, array = load(tmp_path, bundle, link=[path]), aligned(np.zeros(256), np.float16)
+    assert library.matmul(None, *extents(1, 1, 1), *[at(array)] * 3, *[16] * 6) == 0
+    assert [launch.grid for launch in cuda.launches] == [(2, 1, 1)] and bundle.manifest["variants"][0]["paired"]
+
+
+def test_launchers_know_every_field_of_a_binary():
+    """A new one may change how kernels are launched, and then the C launcher and the manifest must follow."""
+    launching = {"name", "threads", "shared_bytes", "spare_shared_bytes", "tensor_maps", "resident_blocks", "paired"}
+    others = {"target", "image", "asm", "registers", "spill_bytes", "remarks", "extra"}
+    assert {field.name for field in dataclasses.fields(Binary)} == launching | others
 
 
 def test_compile_takes_a_signature_and_gives_a_kernel_to_launch(tmp_path):
