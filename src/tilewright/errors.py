@@ -54,6 +54,11 @@ class TilewrightError(Exception):
 class CompilationError(TilewrightError):
     """The kernel is not a valid program."""
 
+    @property
+    def error_message(self) -> str:
+        """Triton's name for `message`."""
+        return self.message
+
 
 class CompileTimeAssertionFailure(CompilationError):
     """A `static_assert` did not hold."""

@@ -16,7 +16,7 @@ from typing import Any
 from tilewright.errors import PTXASError, Span, UnsupportedError
 
 TIME_LIMIT = 600  # seconds
-INSTALL = "pip install 'tilewright[tileir]'"
+INSTALL = "pip install '.[tileir]'"
 
 
 def writer() -> Any:
