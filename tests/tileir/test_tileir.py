@@ -171,8 +171,8 @@ def test_refusals_name_the_operation_and_the_line():
 
 def test_missing_tools_are_named_with_the_way_to_install_them(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TILEIRAS_PATH", "/no/such/tileiras")
-    with pytest.raises(tw.UnsupportedError, match=r"(?s)/no/such/tileiras.*tilewright\[tileir\]"):
+    with pytest.raises(tw.UnsupportedError, match=r"(?s)/no/such/tileiras.*pip install .*\[tileir\]"):
         build(matmul, MATMUL, {"T": 32})
     monkeypatch.setitem(sys.modules, "cuda.tile._bytecode", None)
-    with pytest.raises(tw.UnsupportedError, match=r"(?s)cuda-tile.*tilewright\[tileir\]"):
+    with pytest.raises(tw.UnsupportedError, match=r"(?s)cuda-tile.*pip install .*\[tileir\]"):
         toolchain.writer()

@@ -17,6 +17,7 @@ from tilewright.errors import PTXASError, Span
 
 TIME_LIMIT = 600  # seconds
 _IN_WHEELS = ("nvidia/cu13/bin", "nvidia/cuda_nvcc/bin")
+_SUBTRACTION = re.compile(r"^\tsub\.s32 \t(%r\d+), (%r\d+), (%r\d+);$", re.MULTILINE)
 
 
 class Assembled(NamedTuple):
@@ -51,6 +52,14 @@ def _fingerprint_of(path: str | None) -> str:
             return f"{os.fstat(file.fileno()).st_size} {zlib.crc32(file.read(1 << 16))}"
     except OSError:
         return "driver"
+
+
+def guard_subtractions(ptx: str) -> str:
+    """Spells `a - x` as `x * -1 + a`, which costs nothing.
+
+    Where ptxas finds late that `a` is a constant, it fuses `min(a - x, y)` into an instruction for `min(x - a, y)`.
+    """
+    return _SUBTRACTION.sub(r"\tmad.lo.s32 \t\1, \3, -1, \2;", ptx)
 
 
 def assemble(ptx: str, architecture: str, span: Span | None = None) -> Assembled:

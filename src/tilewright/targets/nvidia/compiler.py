@@ -18,7 +18,7 @@ from tilewright.llvm import codegen
 from tilewright.llvm.emitter import Emitter, Reg
 from tilewright.targets.binary import Binary, Options
 from tilewright.targets.nvidia import wgmma  # noqa: F401  (it adds its lowerings)
-from tilewright.targets.nvidia.assembler import Assembled, assemble
+from tilewright.targets.nvidia.assembler import Assembled, assemble, guard_subtractions
 from tilewright.targets.nvidia.facts import architecture, target_named
 from tilewright.targets.nvidia.hopper import TENSOR_MAP_TYPE, Hopper
 from tilewright.targets.nvidia.instructions import Nvidia
@@ -120,7 +120,7 @@ def _to_ptx(text: str, gpu: Nvidia, options: Options, name: str, kernel: ir.Kern
         for call in calls:
             if call.symbol in missing:
                 raise CompilationError(f"no library in extern_libs defines {call.symbol!r}", call.span)
-    return str(machine.emit_assembly(module))
+    return guard_subtractions(str(machine.emit_assembly(module)))
 
 
 def _check_report(assembled: Assembled, plan: Plan) -> None:
