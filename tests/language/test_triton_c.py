@@ -43,6 +43,20 @@ def test_the_matmul_example_gets_bulk_copies_and_tensor_cores():
     assert "wgmma.mma_async" in compiled.asm["ptx"]
 
 
+@pytest.mark.parametrize("tiles", [{"TM": 64, "TN": 64, "TK": 64}, {"TM": 128, "TN": 256, "TK": 64}])
+def test_the_matmul_example_compiles_to_the_instructions_of_its_python_twin(tiles):
+    pytest.importorskip("torch")
+    twin = runpy.run_path(str(EXAMPLES / "compare_with_python.py"))["twin"]
+    arguments = *(whole(8, 8) for _ in range(3)), 1760, 128, 1760
+
+    def instructions(kernel):
+        compiled = kernel.warmup(*arguments, **tiles, num_warps=8, grid=(1,), target="sim:sm_90")
+        return re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)", compiled.asm["ptx"], re.MULTILINE)
+
+    in_c = instructions(triton_c.load(EXAMPLES / "matmul.c").matmul.fn)
+    assert len(in_c) > 100 and in_c == instructions(twin)
+
+
 def test_the_convolution_example(launch):
     x, w, y = whole(2, 5, 7, 8), whole(6, 3, 3, 8), whole(2, 5, 7, 6)
     launch(triton_c.load(EXAMPLES / "convolution.c", **SMALL).convolution, grid_over(70, 6), x, w, y, *x.shape, 6, 3, 3)
