@@ -159,3 +159,25 @@ def test_accesses_are_sixteen_bytes_wide_whatever_the_length(n):
 def test_the_code_of_a_long_tile_does_not_grow_with_it():
     sizes = [len(planned(to_half, *arrays(1, np.float32), *arrays(1), n)[0].asm["ptx"]) for n in (1 << 16, 1 << 20)]
     assert sizes[1] < 1.1 * sizes[0]
+
+
+@tw.jit
+def thin_slice(x, out):
+    tl.store(out + tl.arange(0, 2), tl.load(x + tl.arange(0, 4096))[2048:2050])
+
+
+@tw.jit
+def sum_by_halving(x, out):
+    tile = tl.load(x + tl.arange(0, 4096))
+    for level in tl.static_range(11):
+        even, odd = tl.split(tl.reshape(tile, (2048 >> level, 2)))
+        tile = even + odd
+    tl.store(out + tl.arange(0, 2), tile)
+
+
+@pytest.mark.parametrize("kernel,want", [(thin_slice, [2048, 2049]), (sum_by_halving, [2096128, 6290432])])
+def test_a_thread_does_not_hold_a_whole_tile_for_a_small_part_of_it(kernel, want):
+    x, out = np.arange(4096, dtype=np.int32), np.zeros(2, np.int32)
+    compiled = kernel[(1,)](x, out, target="sim:sm_80")
+    assert out.tolist() == want
+    assert compiled.asm["ptx"].count("ld.global") <= 32

@@ -27,6 +27,7 @@ from tilewright.ir import Value
 Layouts = dict[Value | ir.Op, Layout]  # of each tile, and of each op that has no tile result to tell it
 
 ARBITRARY, COALESCED, FRAGMENTS = range(3)
+MOST_REPEATED = 256  # elements that several threads each compute for themselves; a chain of splits keeps doubling them
 
 
 class Preference(NamedTuple):
@@ -204,6 +205,8 @@ class _Assignment:
     def source(self, value: Value, demanded: Layout) -> Layout:
         """The layout in which `value` is computed to meet a demand."""
         found = self.preferences.get(value)
+        if demanded.copies and len(demanded.registers) > MOST_REPEATED:
+            return self.home(value)
         return demanded if found is None or (not found.pinned and _suits(demanded, found.layout)) else found.layout
 
     def home(self, value: Value) -> Layout:

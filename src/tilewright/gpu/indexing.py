@@ -11,6 +11,8 @@ from tilewright.gpu.layout import axes_of, projection
 
 IndexMap = Callable[[int], int]
 
+THINNEST_SLICE = 256  # a slice is free only if each thread also holds what is cut off: at most so many times as much
+
 
 def to_source(op: ir.Op) -> IndexMap | None:
     """From an index into the result to one into the first operand, or None if that is not linear.
@@ -20,6 +22,8 @@ def to_source(op: ir.Op) -> IndexMap | None:
     if not isinstance(op, ir.Broadcast | ir.Permute | ir.Reshape | ir.Slice | ir.Concat):
         return None
     source, result = op.operands[0].shape, op.result.shape
+    if isinstance(op, ir.Slice) and source[op.axis] > THINNEST_SLICE * op.length:
+        return None
     if (axes := source_axes(op)) is not None:
         old, new = axes_of(source), axes_of(result)
         fields = [(new.masks[at], new.shifts[at], old.shifts[axis]) for at, axis in enumerate(axes) if axis is not None]
