@@ -26,6 +26,7 @@ from triton.language.extra.libdevice import rsqrt
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright
+from tilewright.compat.backends import GeneratedSource
 from tilewright.runtime import CompiledKernel
 
 DEVICE = os.environ.get("KERNEL_DEVICE", "cpu")
@@ -111,6 +112,18 @@ def test_ranks_on_different_gpus_share_their_kernels(monkeypatch):
     (tuner,) = (value for name, value in vars(other).items() if name.startswith("triton_poi"))
     tuner.precompile(warm_cache_only=True)
     assert tuner.compile_results and tuner.triton_meta["device"] == 3
+
+
+def test_a_launch_needs_no_other_variant_than_the_one_that_inductor_asked_for(monkeypatch):
+    def function(x, total):
+        total.add_(x.sum(1))  # comes to the kernel twice
+        return torch.cat([x.sin(), x.cos()], 1)  # two outputs whose rows are interleaved
+
+    monkeypatch.setattr(GeneratedSource, "with_arguments", None)
+    x, total = randn(6, 16), torch.ones(6, device=DEVICE)
+    with config.patch(max_pointwise_cat_inputs=0):
+        torch.testing.assert_close(torch.compile(function)(x, total), torch.cat([x.sin(), x.cos()], 1))
+    torch.testing.assert_close(total, 1 + x.sum(1))
 
 
 @triton.jit

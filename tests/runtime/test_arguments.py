@@ -65,6 +65,8 @@ def test_only_overlap_with_a_written_array_costs_disjointness():
     assert described(add_pair, x[:4], out, x[4:])["out"].facts.disjoint
     assert not described(add_pair, x[:5], out, x[4:])["out"].facts.disjoint
     assert not described(add_pair, x[7::-1], out, x[:1])["out"].facts.disjoint
+    assert [held.facts.disjoint for held in described(add_pair, x, out, out).values()] == [True, False, False]
+    assert [held.facts.disjoint for held in described(add_pair, out, x, out).values()] == [False, True, False]
 
 
 @tw.jit

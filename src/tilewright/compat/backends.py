@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import gc
 import importlib
 import runpy
 import sys
@@ -56,29 +58,40 @@ def triton_key() -> str:
     """The compiler's identity. Inductor asks just before it forks workers, which inherit what is done here."""
     runtime.driver.set_active(runtime.driver.active)
     if pytorch.is_worker_pool():
-        for module in "frontend", "passes", "analysis.effects", "language.extra":
-            importlib.import_module(f"tilewright.{module}")
-        targets.preload(options.target_name(runtime.driver.active.get_current_target()))
+        _prepare_workers()
     return cache.triton_key()
 
 
-class GeneratedSource(runtime.ASTSource):
-    """A kernel of Inductor's, compiled for the usual case: arrays that do not overlap, and sizes that are not negative.
+@functools.cache
+def _prepare_workers() -> None:
+    for module in "frontend", "passes", "analysis.effects", "language.extra":
+        importlib.import_module(f"tilewright.{module}")
+    targets.preload(options.target_name(runtime.driver.active.get_current_target()))
+    pytorch.import_for_workers()
+    gc.freeze()  # or each worker's first full collection copies all of PyTorch's heap, which outlasts a compilation
 
-    A launch that breaks these promises compiles a more careful variant. By then the function has often come from a
-    worker, without its globals, so that variant is made from the function's file.
+
+class GeneratedSource(runtime.ASTSource):
+    """A kernel of Inductor's, compiled for the launches that it is expected to get.
+
+    Sizes are taken not to be negative, and arrays not to overlap unless Inductor says that they are updated in place.
+    A launch that breaks these promises compiles a more careful variant, which is slow: it waits, where Inductor's
+    workers would not have. The function has often come from a worker, without its globals, so that variant is made
+    from the function's file.
     """
 
     @classmethod
     def promising(cls, plain: runtime.ASTSource) -> GeneratedSource:
         _name_after_the_kernel(plain.fn)
-        attrs = dict(plain.attrs)
+        attrs, aliased = dict(plain.attrs), pytorch.aliased_parameters(plain.fn)
         for at, name in enumerate(plain.fn.arg_names):
             kind = str(plain.signature.get(name))
-            if kind.startswith(("*", "tensordesc", "i")) and kind != "i1":
+            if kind.startswith(("*", "tensordesc", "i")) and kind != "i1" and name not in aliased:
                 promise = source.NON_NEGATIVE if kind.startswith("i") else source.DISJOINT
                 attrs[at,] = [*attrs.get((at,), ()), [promise, True]]
-        return cls(plain.fn, plain.signature, plain.constants, attrs)
+        promising = cls(plain.fn, plain.signature, plain.constants, attrs)
+        promising.has_independent_outputs = pytorch.is_inductors_own(plain.fn)  # such as the columns of one `cat`
+        return promising
 
     def with_arguments(self, descriptions: Mapping[str, Any]) -> runtime.ASTSource:
         function: Any = self.fn

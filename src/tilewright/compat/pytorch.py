@@ -13,6 +13,7 @@ Its static launcher also assumes Triton's parameters. It is used only for a cubi
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -82,6 +83,29 @@ def check_version() -> None:
 def is_generated(function: Any) -> bool:
     """Is this kernel in a file that Inductor wrote? Such a file defines one kernel and can be run again."""
     return str(function.__module__).startswith(_GENERATED_MODULES)
+
+
+def _tuner_of(function: Any) -> Any:
+    """The `CachingAutotuner` that decorates a generated kernel."""
+    return (function.__globals__ or {}).get(function.__name__)
+
+
+def is_inductors_own(function: Any) -> bool:
+    """Did Inductor write this generated kernel, rather than copy it from the user?"""
+    return getattr(_tuner_of(function), "custom_kernel", True) is False
+
+
+def aliased_parameters(function: Any) -> set[str]:
+    """A tensor that is updated in place comes twice to Inductor's kernels: as an `in_ptr` and as an `out_ptr`."""
+    mutated = getattr(_tuner_of(function), "mutated_arg_names", ())
+    inputs, outputs = ({name for name in mutated if name.startswith(prefix)} for prefix in ("in_ptr", "out_ptr"))
+    return inputs | outputs if inputs and outputs else set()
+
+
+def import_for_workers() -> None:
+    """Imports what every generated file does. That decorates some sixty tile functions, whose source we read."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module(_LAUNCHING)
 
 
 def is_worker_pool() -> bool:

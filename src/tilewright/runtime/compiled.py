@@ -165,8 +165,12 @@ class CompiledKernel:
         call = specialize.rebind(described, dict(zip(names, args, strict=True)))
         device = self._device(call.place())
         fitting = self._relative(call.descriptions, device)
-        if fitting.writes_to_overlap(call):
-            fitting = self._relative(specialize.without_disjointness(call.descriptions), device)
+        hazards = fitting.interface.hazards(call.overlaps())
+        if self.src.has_independent_outputs:
+            hazards = [pair for pair in hazards if not fitting.interface.read.isdisjoint(pair)]
+        if hazards:
+            descriptions = specialize.without_disjointness(call.descriptions, call.arguments_in(hazards))
+            fitting = self._relative(descriptions, device)
         fitting.launch(device, check_grid(grid), call, stream, metadata, enter, leave)
         if self._loaded.launcher and not (enter or leave):
             passed = [name for name in names if specialize.is_passed(described[name])]
@@ -181,9 +185,6 @@ class CompiledKernel:
             source = self.src.with_arguments(descriptions)
             self._loaded.relatives[key] = CompiledKernel(source, self.target, self.options, self.settings, device)
         return self._loaded.relatives[key]
-
-    def writes_to_overlap(self, call: specialize.Call) -> bool:
-        return writes_to_overlap(self.interface, call, call.overlaps())
 
     def launch(
         self,
@@ -217,11 +218,6 @@ class CompiledKernel:
             program.launch(Launch(grid, call.values, call.arrays, stream_for(call, device, stream)))
         if leave:
             leave(metadata)
-
-
-def writes_to_overlap(interface: compiler.Interface, call: specialize.Call, pairs: list[tuple[str, str]]) -> bool:
-    written = {call.leaves[at].name for at in interface.written}
-    return any(first in written or second in written for first, second in pairs)
 
 
 def stream_for(call: specialize.Call, device: Device, chosen: int | None = None) -> int:

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from tilewright import ir, targets
@@ -24,6 +24,10 @@ class Interface(NamedTuple):
     params: tuple[ir.Element, ...]
     read: frozenset[int]
     written: frozenset[int]
+
+    def hazards(self, overlaps: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Those pairs of overlapping parameters whose accesses must be kept in order."""
+        return [pair for pair in overlaps if not self.written.isdisjoint(pair)]
 
 
 class Built(NamedTuple):

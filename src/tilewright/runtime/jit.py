@@ -16,7 +16,7 @@ from tilewright.language.context import Settings
 from tilewright.language.function import ConstexprFunction, KernelParam, TileFunction, constexpr_function
 from tilewright.runtime import compiler, devices, forking, native, specialize
 from tilewright.runtime.arrays import MockTensor, TensorWrapper, reinterpret
-from tilewright.runtime.compiled import CompiledKernel, writes_to_overlap
+from tilewright.runtime.compiled import CompiledKernel
 from tilewright.runtime.devices import Device
 from tilewright.runtime.grid import check_grid
 from tilewright.runtime.hooks import hooks
@@ -166,11 +166,11 @@ class JITFunction(TileFunction, KernelInterface):
             raise
         descriptions = call.descriptions
         key = self.cache_key, specialize.identity(tuple(descriptions.values())), settings
-        if (pairs := call.overlaps()) and writes_to_overlap(self._interface(key, descriptions, settings), call, pairs):
-            descriptions = specialize.without_disjointness(descriptions)
-        variant = key, descriptions is call.descriptions, options, device
+        overlaps = call.overlaps()
+        aliased = call.arguments_in(self._interface(key, descriptions, settings).hazards(overlaps) if overlaps else ())
+        variant = key, aliased, options, device
         if (kernel := self.variants.get(variant)) is None:
-            source = ASTSource.from_descriptions(self, descriptions)
+            source = ASTSource.from_descriptions(self, specialize.without_disjointness(descriptions, aliased))
             kernel = CompiledKernel(source, device.launch_target, options, settings, device)
             kernel = self.variants.setdefault(variant, kernel)
         return Prepared(arguments, call, device, kernel)

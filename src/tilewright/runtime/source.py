@@ -28,6 +28,7 @@ class ASTSource:
     """
 
     ext = "ttir"
+    has_independent_outputs = False  # a promise that arrays which are only written share no element, even interleaved
 
     def __init__(
         self,

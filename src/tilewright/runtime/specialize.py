@@ -14,7 +14,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tilewright.errors import LaunchError
@@ -67,9 +67,13 @@ class Call:
     def _is_anywhere(array: Array) -> bool:
         return array.low == array.high or (hasattr(array.owner, "is_pinned") and array.owner.is_pinned())
 
-    def overlaps(self) -> list[tuple[str, str]]:
-        pairs = itertools.combinations(self.arrays.items(), 2)
-        return [(first, second) for (first, a), (second, b) in pairs if a.overlaps(b)]
+    def overlaps(self) -> list[tuple[int, int]]:
+        """The pairs of leaves, by position, whose arrays reach into each other's range of bytes."""
+        arrays = [(at, self.arrays[leaf.name]) for at, leaf in enumerate(self.leaves) if leaf.name in self.arrays]
+        return [(first, second) for (first, a), (second, b) in itertools.combinations(arrays, 2) if a.overlaps(b)]
+
+    def arguments_in(self, pairs: Iterable[tuple[int, int]]) -> frozenset[str]:
+        return frozenset(self.leaves[at].argument for pair in pairs for at in pair)
 
     def take(self, name: str, argument: str, value: Number | Array | None) -> None:
         """Records the next number or array inside `argument`. None is one that is not passed."""
@@ -263,13 +267,15 @@ def arrays_in(value: Any) -> Iterator[Array]:
                 yield array
 
 
-def without_disjointness(descriptions: Mapping[str, Any]) -> dict[str, Any]:
+def without_disjointness(descriptions: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Withdraws, for the arguments called `names`, the promise that their arrays overlap no others."""
+
     def change(leaf: Any) -> Any:
         if isinstance(leaf, DescriptorParameter):
             return dataclasses.replace(leaf, base=change(leaf.base))
         return _parameter(leaf.type, leaf.facts.divisor, leaf.facts.non_negative) if type(leaf) is Parameter else leaf
 
-    return {name: map_leaves(change, description) for name, description in descriptions.items()}
+    return {name: map_leaves(change, held) if name in names else held for name, held in descriptions.items()}
 
 
 def identity(description: Any) -> Hashable:

@@ -48,8 +48,11 @@ def compile(kernel: Kernel, target: str, options: Options) -> Binary:
 
 
 def preload(target: str) -> None:
-    """Imports the back end ahead of its first use."""
+    """Imports the back end and LLVM ahead of their first use."""
+    from tilewright.llvm import codegen
+
     _resolve(back_end(target).compiler)
+    codegen.binding()
 
 
 def toolchain(target: str) -> str:
