@@ -24,6 +24,31 @@ def test_a_repeated_launch_needs_no_python(python_launches):
     assert python_launches == [compiled]
 
 
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_a_launch_that_was_bound_before_its_first_call_goes_native_too(python_launches, monkeypatch, is_tuned):
+    kernel, x = fresh(increment), np.zeros(8, np.float32)
+    launch = (tw.autotune([tw.Config({"BLOCK": 8})], key=[]) if is_tuned else lambda plain: plain)(kernel)[(1,)]
+    constants = {} if is_tuned else {"BLOCK": 8}
+    launch(x, 8, **constants)
+    monkeypatch.setattr(kernel, "prepare", None)
+    launch(x, 8, **constants)
+    assert (x == 2).all() and len(python_launches) == 1
+
+
+@tw.jit
+def put_byte(out, value: tl.int8):
+    tl.store(out, value)
+
+
+def test_a_launch_that_cannot_be_repeated_is_seldom_tried(python_launches, monkeypatch):
+    tries, sources = [], launcher._sources
+    monkeypatch.setattr(launcher, "_sources", lambda seen: tries.append(seen) or sources(seen))
+    out = np.zeros(1, np.int8)
+    for value in range(100):
+        put_byte[(1,)](out, value)
+    assert out[0] == 99 and len(python_launches) == 100 and len(tries) < 10
+
+
 def test_grids_of_every_form(python_launches):
     kernel, x, asked = fresh(scale), aligned(128), []
     grids = (4,), [4, 1], (np.int64(4), 1, 1), lambda meta: asked.append(meta) or (meta["n"] // meta["BLOCK"],)

@@ -82,29 +82,33 @@ class Autotuner(KernelInterface):
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Launches through `run`, and where no Python needs to run for it, leaves the launcher a plan for next time."""
-        kernel, function, config = self.run(*args, grid=grid, warmup=False, **kwargs), self.fn, self.best_config
-        if not isinstance(function, JITFunction) or function.is_intercepted() or config.pre_hook is not None:
-            return kernel
-        if not (kernel.is_repeatable and self._launcher.wants_plans()):
-            return kernel
-        bindings: list[Any] = []
+        kernel = self.run(*args, grid=grid, warmup=False, **kwargs)
+        function, config = self.fn, self.best_config
+        is_plain = isinstance(function, JITFunction) and not function.is_intercepted() and config.pre_hook is None
+        if is_plain and kernel.is_repeatable and self._launcher.wants_plans():
+            self._leave_plan(config, args, kwargs)
+        return kernel
+
+    def _leave_plan(self, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        function: JITFunction = self.fn
+        bindings: list[native.Binding] = [
+            (vars(self), name, getattr(self, name)) for name in ("cache", "configs", "fn", "keys")
+        ]
+        bindings.append((vars(function), "pre_run_hooks", function.pre_run_hooks))
+        for held in vars(config), config.kwargs:
+            if type(held) is dict:
+                bindings += [(held, name, value) for name, value in held.items()]
         if len(self.configs) > 1:
             quick, values, _ = self._quick_key(args, kwargs)
             if (key := self._keys.get(quick)) is None or self.cache.get(key) is not config:
-                return kernel
+                return
             if any(hasattr(value, "data_ptr") for value in values):
-                return kernel  # no plan can be keyed on a tensor's identity, and trying costs more than launching
+                return  # no plan can be keyed on a tensor's identity
             bindings.append((self.cache, key, config))
-        bindings += [(vars(self), name, getattr(self, name)) for name in ("cache", "configs", "fn", "keys")]
-        bindings += [
-            (held, *item) for held in (vars(config), config.kwargs) if type(held) is dict for item in held.items()
-        ]
-        bindings.append((vars(function), "pre_run_hooks", function.pre_run_hooks))
-        terms = native.Terms(function, function.cache_key, self.keys, bindings, (vars(self), "best_config", config))
-        self._launcher.remember(
-            function.seen(args, kwargs, function.prepare(args, kwargs | config.all_kwargs())), terms
-        )
-        return kernel
+        assignment = vars(self), "best_config", config
+        terms = function.terms()._replace(exact=self.keys, bindings=bindings, assignment=assignment)
+        prepared = function.prepare(args, kwargs | config.all_kwargs())
+        self._launcher.remember(function.seen(args, kwargs, prepared), terms)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         config = self.best_config = self._choose(args, kwargs) if len(self.configs) > 1 else self.configs[0]

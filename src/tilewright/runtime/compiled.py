@@ -102,7 +102,7 @@ class CompiledKernel:
     @property
     def is_repeatable(self) -> bool:
         """Has it been loaded on a device that the native launcher can drive?"""
-        return any(program.native_call() for program in list(self._loaded.programs.values()))
+        return any(program.is_repeatable for program in list(self._loaded.programs.values()))
 
     def program(self, device: Device) -> Program:
         programs = self._loaded.programs
@@ -172,9 +172,10 @@ class CompiledKernel:
             descriptions = specialize.without_disjointness(call.descriptions, call.arguments_in(hazards))
             fitting = self._relative(descriptions, device)
         fitting.launch(device, check_grid(grid), call, stream, metadata, enter, leave)
-        if self._loaded.launcher and not (enter or leave):
+        launcher = self._loaded.launcher
+        if launcher and not (enter or leave) and fitting.is_repeatable and launcher.wants_plans():
             passed = [name for name in names if specialize.is_passed(described[name])]
-            self._loaded.launcher.remember(native.Seen(args, (), names, passed, {}, call, device, fitting))
+            launcher.remember(native.Seen(args, (), names, passed, {}, call, device, fitting))
 
     def _relative(self, descriptions: Mapping[str, Any], device: Device) -> CompiledKernel:
         """The same kernel for arguments that break this one's assumptions, some of which Triton does not make."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, overload
 from tilewright.errors import LaunchError, TilewrightError
 from tilewright.language.constants import unwrap
 from tilewright.language.context import Settings
+from tilewright.language.dependencies import Dependencies
 from tilewright.language.function import ConstexprFunction, KernelParam, TileFunction, constexpr_function
 from tilewright.runtime import compiler, devices, forking, native, specialize
 from tilewright.runtime.arrays import MockTensor, TensorWrapper, reinterpret
@@ -118,14 +119,14 @@ class JITFunction(TileFunction, KernelInterface):
         """Some programs warm up before every launch, to read the kernel's needs. So repeats are remembered too."""
         if kernel := self._launcher.recall(args, kwargs):
             return kernel
-        source_key, known = self.cache_key, len(self.variants)
+        terms, known = self.terms(), len(self.variants)
         prepared = self.prepare(args, kwargs)
-        if len(self.variants) == known:
-            self._launcher.remember_kernel(self.seen(args, kwargs, prepared), native.Terms(self, source_key))
+        if len(self.variants) == known and self._launcher.wants_plans():
+            self._launcher.remember_kernel(self.seen(args, kwargs, prepared), terms)
         return prepared.kernel
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        source_key = self.cache_key
+        terms = self.terms()
         arguments, call, device, kernel = prepared = self.prepare(args, kwargs)
         extents = grid(dict(arguments)) if callable(grid) else grid
         try:
@@ -139,8 +140,15 @@ class JITFunction(TileFunction, KernelInterface):
             kernel.launch(device, extents, call, None, metadata, enter, leave)
             return kernel
         kernel.launch(device, extents, call, None)
-        self._launcher.remember(self.seen(args, kwargs, prepared), native.Terms(self, source_key))
+        if kernel.is_repeatable and self._launcher.wants_plans():
+            self._launcher.remember(self.seen(args, kwargs, prepared), terms)
         return kernel
+
+    def terms(self) -> native.Terms:
+        """What must stay as it now is, for a launch that follows to be repeated."""
+        if self._dependencies is None or self._dependencies.changed():
+            self._dependencies = Dependencies(self)
+        return native.Terms(self, self._dependencies)
 
     def seen(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], prepared: Prepared) -> native.Seen:
         arguments, call, device, kernel = prepared

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import ctypes
+import functools
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -44,6 +45,10 @@ class Program(abc.ABC):
 
     def native_call(self) -> NativeCall | None:
         return None
+
+    @functools.cached_property
+    def is_repeatable(self) -> bool:
+        return self.native_call() is not None
 
 
 class Device(abc.ABC):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 PATIENCE = 20  # launches that a process makes in Python before the native launcher is worth loading
 MOST_PLANS = 1024  # for one form of call; objects that are new at every launch must not pile up
 MOST_FORMS = 32
+LONGEST_REST = 64  # launches for which no plan is attempted, after several attempts have been in vain
 
 _launches_in_python = 0
 
@@ -51,7 +52,7 @@ class Terms(NamedTuple):
     """The conditions under which a `kernel[grid]` launch may be repeated."""
 
     function: TileFunction
-    source_key: str  # the function's `cache_key` when it was compiled
+    source: Dependencies  # the function's, from before it was compiled
     exact: Collection[str] = ()  # passed parameters that must keep their values all the same
     bindings: Sequence[Binding] = ()
     assignment: Binding | tuple[()] = ()  # made before each repetition
@@ -99,11 +100,17 @@ class Launcher:
     """`entry` behaves as `slow` does. It becomes a builtin that calls `slow` only for what it has not seen."""
 
     def __init__(self, slow: Callable[..., Any], has_preamble: bool = False) -> None:
-        self.entry = self._slow = slow
+        self.entry: Callable[..., Any] = self._forward
+        self._slow = slow
         self._has_preamble = has_preamble
         self._forms: list[_Form] = []  # the builtin reads this very list, so it only ever grows
         self._describe: Callable[..., int] | None = None
         self._kernels: dict[tuple[int, bytes], tuple[_Identity, CompiledKernel]] = {}
+        self._rest = self._next_rest = 0
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The first `entry`, which callers may keep, as in `launch = kernel[grid]`."""
+        return (self._slow if self._describe is None else self.entry)(*args, **kwargs)
 
     @forking.postponed()
     def go_native(self) -> bool:
@@ -115,27 +122,38 @@ class Launcher:
         return self._describe is not None
 
     def wants_plans(self) -> bool:
-        """Counts a launch made in Python, and says whether the next one should be spared that."""
+        """Counts a call made in Python, and says whether to `remember` it."""
         global _launches_in_python
         _launches_in_python += 1
+        if self._rest > 0:
+            self._rest -= 1
+            return False
         return (self._describe is not None or _launches_in_python >= PATIENCE) and self.go_native()
 
     @forking.postponed()
     def remember(self, seen: Seen, terms: Terms | None = None) -> None:
         """Leaves a plan, if the launch can be repeated natively. `CompiledKernel.run` has no terms."""
-        device, arrays = seen.device, seen.call.arrays.values()
-        native_call = seen.kernel.program(device).native_call()
-        if native_call is None or {array.place for array in arrays} != {device.place} or not self.wants_plans():
-            return
+        self._note_outcome(self._add_plan(seen, terms))
+
+    def _note_outcome(self, was_useful: bool) -> None:
+        """Trying costs as much as a launch in Python, so a caller that cannot be helped is seldom tried."""
+        self._rest = 0 if was_useful else self._next_rest
+        self._next_rest = 0 if was_useful else min(2 * self._next_rest + 1, LONGEST_REST)
+
+    def _add_plan(self, seen: Seen, terms: Terms | None) -> bool:
         from tilewright.runtime.native import program
 
+        device, arrays = seen.device, seen.call.arrays.values()
+        if not _is_all_on_its_device(seen) or (native_call := seen.kernel.program(device).native_call()) is None:
+            return False
         if (sources := _sources(seen)) is None or (known := self._identify(seen, terms)) is None:
-            return
+            return False
         form, key, keep, bindings, probes = known
         kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL, "hip": program.HIP_CALL}[native_call.kind]
         words = [kind, *device.largest_grid, len(sources) // 2, *sources, *native_call.words]
         if len(form.plans) >= MOST_PLANS:
             form.plans.clear()
+        replaced = form.plans.get(key)  # if it was for this kernel, the new one is likely to be declined as it was
         form.plans[key] = (
             _packed(words),
             seen.kernel if terms else None,
@@ -146,17 +164,19 @@ class Launcher:
             native_call.raise_error,
             dict(seen.unwritten),
             terms.assignment if terms else (),
-            (keep, seen.kernel),
+            (seen.kernel, keep),
         )
+        return replaced is None or replaced[program.PLAN_KEEP][0] is not seen.kernel
 
     @forking.postponed()
     def remember_kernel(self, seen: Seen, terms: Terms) -> None:
         """Lets `recall` find the kernel for a call like this one. Nothing is loaded or launched."""
-        is_placed = {array.place for array in seen.call.arrays.values()} == {seen.device.place}
-        if is_placed and self.wants_plans() and (known := self._identify(seen, terms)):
+        known = self._identify(seen, terms) if _is_all_on_its_device(seen) else None
+        if known is not None:
             if len(self._kernels) >= MOST_PLANS:
                 self._kernels.clear()
             self._kernels[id(known.form), known.key] = known, seen.kernel
+        self._note_outcome(known is not None)
 
     def recall(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CompiledKernel | None:
         if not self._kernels or self._describe is None:
@@ -184,9 +204,7 @@ class Launcher:
         if not terms:
             return _Identity(form, key, keep, [], [])
         held = [value for value in (*keep, *seen.unwritten.values()) if not readers.never_changes(value)]
-        source, constants = Dependencies(terms.function), Dependencies(*held)
-        if source.key != terms.source_key:
-            return None
+        source, constants = terms.source, Dependencies(*held)
         bindings = [*_surroundings(), *terms.bindings, *source.bindings, *constants.bindings]
         bindings.append((vars(terms.function), "debug", vars(terms.function).get("debug")))
         return _Identity(form, key, keep, bindings, source.probes + constants.probes)
@@ -203,6 +221,10 @@ class Launcher:
             return None
         self._forms.append(new)
         return new
+
+
+def _is_all_on_its_device(seen: Seen) -> bool:
+    return {array.place for array in seen.call.arrays.values()} == {seen.device.place}
 
 
 def _packed(words: Sequence[int]) -> bytes:
