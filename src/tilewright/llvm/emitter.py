@@ -82,6 +82,8 @@ def quoted(text: str | bytes) -> str:
     return '"' + "".join([chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in data]) + '"'
 
 
+ATOMIC_ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
+
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": int.__add__,
     "sub": int.__sub__,
@@ -184,13 +186,9 @@ class Emitter:
         return x if isinstance(x, Reg) else self.const(model.type, x)
 
     def arith(self, opcode: str, a: Reg, other: Reg | float) -> Reg:
-        b = other if isinstance(other, Reg) else self.const(a.type, other)
-        if (
-            a.number is not None
-            and b.number is not None
-            and opcode in _FOLDS
-            and (opcode != "shl" or 0 <= b.number < 64)
-        ):
+        b = self.like(a, other)
+        folds = opcode in _FOLDS and (opcode != "shl" or b.number in range(64))
+        if folds and a.number is not None and b.number is not None:
             return self.const(a.type, _FOLDS[opcode](a.number, b.number))
         if a.number is not None and opcode in _COMMUTATIVE:
             a, b = b, a

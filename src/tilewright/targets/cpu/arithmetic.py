@@ -36,7 +36,7 @@ class CpuArithmetic(Arithmetic):
         return super().unary(fn, dtype, x)
 
     def exponential(self, fn: str, x: Reg) -> Reg:
-        """2^n * p(r), where n is the nearest whole power. Right to one ulp, from the subnormals up to infinity."""
+        """2^n * p(r), where n is the nearest whole power. Right to 1.5 ulps, from the subnormals up to infinity."""
         out, words = self.out, with_scalar(x.type, "i32")
         to_powers = 1.0 if fn == "exp2" else 1 / math.log(2)
         # Underflow costs some processors a hundred cycles, and masked softmaxes are full of it: compute exp(0) there.

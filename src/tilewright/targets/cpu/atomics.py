@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.llvm.emitter import Reg
+from tilewright.llvm.emitter import ATOMIC_ORDERS, Reg
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
 from tilewright.targets.cpu.buffers import Buffer
-from tilewright.targets.cpu.indices import Place
+from tilewright.targets.cpu.indices import Place, lane_count
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.nests import Sink, State
-from tilewright.targets.cpu.tiles import Cursor, Tiles
+from tilewright.targets.cpu.tiles import Tiles
+from tilewright.targets.cpu.zones import Cursor
 
-_ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 _WIDEST = 16  # bytes
 
 
-def compare_and_swap(arithmetic: CpuArithmetic, pointer: Reg, expected: Reg, new: Reg, order: str) -> Reg:
+def _compare_and_swap(arithmetic: CpuArithmetic, pointer: Reg, expected: Reg, new: Reg, order: str) -> Reg:
     """On integers. Gives the old value."""
     out, on_failure = arithmetic.out, "acquire" if order in ("acquire", "acq_rel") else "monotonic"
     pair = out.effect(f"{{{new.type}, i1}}", f"cmpxchg {pointer}, {expected}, {new} {order} {on_failure}")
@@ -25,24 +25,21 @@ def compare_and_swap(arithmetic: CpuArithmetic, pointer: Reg, expected: Reg, new
 
 
 def _update(arithmetic: CpuArithmetic, op: ir.Atomic | ir.AtomicCas, pointer: Reg, data: Sequence[Reg]) -> Reg:
-    out, dtype, order, value = arithmetic.out, op.value.dtype, _ORDERS[op.order], data[-1]
+    out, dtype, order, value = arithmetic.out, op.value.dtype, ATOMIC_ORDERS[op.order], data[-1]
     if isinstance(op, ir.AtomicCas):
         expected, new = (out.bitcast(x, f"i{dtype.bits}") for x in data)
-        return out.bitcast(compare_and_swap(arithmetic, pointer, expected, new, order), value.type)
+        return out.bitcast(_compare_and_swap(arithmetic, pointer, expected, new, order), value.type)
     if dtype.is_float and dtype not in arithmetic.native_floats:
 
         def attempt(state: list[Reg]) -> tuple[Reg, list[Reg]]:
-            seen = compare_and_swap(
-                arithmetic, pointer, state[0], arithmetic.binary("add", dtype, state[0], value), order
-            )
+            total = arithmetic.binary("add", dtype, state[0], value)
+            seen = _compare_and_swap(arithmetic, pointer, state[0], total, order)
             return out.icmp("ne", seen, state[0]), [seen]
 
         guess = out.effect(value.type, f"load atomic {value.type}, {pointer} monotonic, align 2")
         return out.repeat(out.const("i1", 1), [guess], attempt)[0]
-    prefix = (
-        "f" if dtype.is_float and op.fn == "add" else "u" if op.fn in ("min", "max") and not dtype.is_signed else ""
-    )
-    return out.effect(value.type, f"atomicrmw {prefix}{op.fn} {pointer}, {value} {order}")
+    renamed = {"add": "fadd"} if dtype.is_float else {} if dtype.is_signed else {"min": "umin", "max": "umax"}
+    return out.effect(value.type, f"atomicrmw {renamed.get(op.fn, op.fn)} {pointer}, {value} {order}")
 
 
 def _operands(tiles: Tiles, op: ir.Atomic | ir.AtomicCas, place: Place, cursor: Cursor) -> list[Reg]:
@@ -64,9 +61,8 @@ def _if_live(arithmetic: CpuArithmetic, op: ir.Atomic | ir.AtomicCas, live: Reg,
 
 def atomic_lanes(op: ir.Atomic | ir.AtomicCas, machine: Machine) -> int:
     """How many neighbours one instruction can update."""
-    return (
-        _WIDEST // op.value.dtype.size if isinstance(op, ir.Atomic) and op.fn == "add" and machine.swaps_16_bytes else 1
-    )
+    adds = isinstance(op, ir.Atomic) and op.fn == "add"
+    return _WIDEST // op.value.dtype.size if adds and machine.swaps_16_bytes else 1
 
 
 class Update(Sink):
@@ -77,7 +73,7 @@ class Update(Sink):
 
     def step(self, place: Place, cursor: Cursor, state: State) -> State:
         out, arithmetic, op, size = self.tiles.out, self.tiles.arithmetic, self.op, self.op.value.dtype.size
-        lanes = max(len(index.offsets) for index in place)
+        lanes = lane_count(place)
         operands = _operands(self.tiles, op, place, cursor)
 
         def one_by_one() -> list[Reg]:
@@ -99,11 +95,11 @@ class Update(Sink):
 
     def _add_all(self, address: Reg, data: Reg) -> Reg:
         out, arithmetic, whole = self.tiles.out, self.tiles.arithmetic, f"i{8 * _WIDEST}"
-        pointer = out.as_pointer(address)
+        pointer, order = out.as_pointer(address), ATOMIC_ORDERS[self.op.order]
 
         def attempt(state: list[Reg]) -> tuple[Reg, list[Reg]]:
             total = arithmetic.binary("add", self.op.value.dtype, out.bitcast(state[0], data.type), data)
-            seen = compare_and_swap(arithmetic, pointer, state[0], out.bitcast(total, whole), _ORDERS[self.op.order])
+            seen = _compare_and_swap(arithmetic, pointer, state[0], out.bitcast(total, whole), order)
             return out.icmp("ne", seen, state[0]), [seen]
 
         guess = out.pure(whole, f"freeze {out.load(whole, pointer, _WIDEST)}")  # a torn one only costs another try

@@ -31,18 +31,11 @@ def loop_order(shape: Shape, axis: int) -> list[int]:
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    type: Type
+    element: Element
+    shape: Shape
     layout: Layout
     offset: int = 0
     padding: tuple[Reg, Reg] | None = None  # from the first along the innermost axis, every element is the second
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def element(self) -> Element:
-        return self.type.element
 
     @property
     def stored_shape(self) -> Shape:
@@ -79,7 +72,7 @@ class Scratch:
         self._used: list[Buffer] = []  # by offset
 
     def allocate(self, type: Type, layout: Layout) -> Buffer:
-        buffer, position = Buffer(type, layout), 0
+        buffer, position = Buffer(type.element, type.shape, layout), 0
         for used in self._used:
             if buffer.offset + buffer.size <= used.offset:
                 break

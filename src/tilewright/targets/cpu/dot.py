@@ -15,7 +15,8 @@ from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.buffers import Buffer
 from tilewright.targets.cpu.indices import Index, Place, at
 from tilewright.targets.cpu.prefetch import Stream
-from tilewright.targets.cpu.tiles import Cursor, Tiles
+from tilewright.targets.cpu.tiles import Tiles
+from tilewright.targets.cpu.zones import Cursor
 
 _SHORTEST_CHUNK = 16
 
@@ -51,9 +52,8 @@ class Product:
         self.whole_depth = depth - depth % self.unroll
 
         # The inner loop stops every `chunk` steps to prefetch a few pieces.
-        blocks = (
-            math.prod(op.a.shape[:-2]) * sum(len(range(*strip)) for strip in self.strips) * -(-columns // self.panel)
-        )
+        row_blocks, column_blocks = sum(len(range(*strip)) for strip in self.strips), -(-columns // self.panel)
+        blocks = math.prod(op.a.shape[:-2]) * row_blocks * column_blocks
         self.pieces, self.chunk = sum(stream.pieces for stream in streams), max(self.whole_depth, 1)
         while self.chunk % (2 * _SHORTEST_CHUNK) == 0 and self.pieces > 2 * blocks * (depth // self.chunk):
             self.chunk //= 2

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tilewright import ir
-from tilewright.ir import Op, Value
+from tilewright.ir import Value
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.plan import VIEWS
 from tilewright.targets.cpu.tiles import Tiles
@@ -50,7 +50,7 @@ class Foresight(dict[Value, Reg]):
     def __missing__(self, value: Value) -> Reg:
         found = self.given(value)
         if found is None:
-            op: Op | None = value.op
+            op = value.op
             assert op is not None
             found = self.tiles.apply(op, [self[x] for x in op.operands])
         self[value] = found

@@ -20,7 +20,8 @@ from tilewright.targets.cpu.layouts import memory_axis
 from tilewright.targets.cpu.nests import Nest, Sink, floor_power
 from tilewright.targets.cpu.plan import VIEWS, Plan, inputs_of, own_cost, reads_in_step
 from tilewright.targets.cpu.ramps import ramp
-from tilewright.targets.cpu.sinks import Fill, ReduceAlong
+from tilewright.targets.cpu.reductions import ReduceAlong
+from tilewright.targets.cpu.sinks import Fill
 from tilewright.targets.cpu.tiles import Tiles
 
 _MOST_LANES = 64
@@ -140,12 +141,10 @@ class Fusion:
             return _MOST_LANES
         if access.strides[axis] and constant(access.strides[axis]) not in (1, -1):
             return 1
-        run, found = (
-            self.tiles.runs.along(access.pointer, axis),
-            ramp(access.pointer, axis, self.plan.held.__contains__),
-        )
+        run = self.tiles.runs.along(access.pointer, axis)
+        found = ramp(access.pointer, axis, lambda x: x in self.plan.held)
         periods = [int(constant(wrap.op.b) or 0) // wrap.slope for wrap in found.wraps] if found else [0]
-        usual = min(periods, default=8 * _MOST_LANES) // 8
+        usual = min(periods, default=8 * _MOST_LANES) // 8  # so that at most one vector in eight wraps
         return floor_power(min(max(run.contiguity, run.constancy, usual), _MOST_LANES))
 
     def _unroll(self, sinks: Sequence[Sink], reads: Reads) -> int:
@@ -174,7 +173,7 @@ class Fusion:
             buffer = self.tiles.buffers.get(old) or (self._waiting.filled.get(old) if self._waiting else None)
             if buffer and in_step and self._owners.get(buffer) is old and self.plan.last_read(old) == now:
                 undisturbed = not self._waiting or self._waiting.reads.values.get(old, True)
-                if (buffer.type, buffer.layout) == (value.type, layout) and undisturbed:
+                if undisturbed and ir.Type(buffer.element, buffer.shape) == value.type and buffer.layout == layout:
                     break
         else:
             buffer = self.scratch.allocate(value.type, layout)

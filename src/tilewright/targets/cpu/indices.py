@@ -74,11 +74,6 @@ class Index(NamedTuple):
             return at(quotient, steps, math.gcd(self.multiple // divisor, least)), at(out.i64(0), remainders)
         return at(quotient, steps), at(out.arith("urem", base, divisor), [r - start for r in remainders], group)
 
-    def clamped(self, extent: int, out: VectorEmitter) -> Index:
-        if self.is_constant:
-            return at(self.base, [min(max(offset, 0), extent - 1) for offset in self.offsets])
-        return at(out.smin(out.smax(self.value(out), 0), extent - 1)) if extent > 1 else at(out.i64(0))
-
 
 Place = tuple[Index, ...]  # one index per axis
 
@@ -101,6 +96,10 @@ def counts_up(offsets: Sequence[int]) -> bool:
 
 def moved(place: Place, axis: int, index: Index) -> Place:
     return (*place[:axis], index, *place[axis + 1 :])
+
+
+def lane_count(place: Place) -> int:
+    return max(len(index.offsets) for index in place)
 
 
 def lane_axis(place: Place) -> int | None:

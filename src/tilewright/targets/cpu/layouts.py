@@ -34,7 +34,7 @@ class Hold(Op):
         return [self.x.type]
 
 
-Hold.mnemonic = "hold"
+Hold.mnemonic = "hold"  # set apart from the declaration, which would offer it to the parser
 
 
 def panel_width(machine: Machine, columns: int, element_bytes: int) -> int:
@@ -162,9 +162,8 @@ class Layouts:
         if axis is None or self.axes.get(x, axis) == axis:
             return x
         if x.shape[axis] % SMALLEST_TURN or x.shape[self.axes[x]] % SMALLEST_TURN:
-            reason = (
-                f"a {x.type} tile is transposed element by element: its extents are not multiples of {SMALLEST_TURN}"
-            )
+            cause = f"its extents are not multiples of {SMALLEST_TURN}"
+            reason = f"a {x.type} tile is transposed element by element: {cause}"
             self.kernel.remarks.append(ir.Remark(self._build.span, "layout", reason, declined=True))
             return x
         return self._hold(x, Layout(axis))

@@ -1,51 +1,31 @@
-"""Walks a kernel and writes its LLVM function: scalars and control flow as they come, tiles through `Fusion`."""
+"""Walks a kernel and writes its LLVM function: scalars and control flow as they come, tiles through `TileOps`."""
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.analysis.effects import Aliasing
-from tilewright.errors import UnsupportedError
 from tilewright.ir import Block, Effect, Op, Value
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu import abi
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
-from tilewright.targets.cpu.atomics import Update, atomic, atomic_lanes
-from tilewright.targets.cpu.buffers import Buffer, Layout, last_long_axis
-from tilewright.targets.cpu.dot import Product
-from tilewright.targets.cpu.foresight import present
-from tilewright.targets.cpu.fusion import Fusion, Reads
-from tilewright.targets.cpu.indices import Place, at
-from tilewright.targets.cpu.layouts import Hold
+from tilewright.targets.cpu.atomics import atomic
+from tilewright.targets.cpu.buffers import Buffer
+from tilewright.targets.cpu.fusion import Fusion
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.memory import Addresses
-from tilewright.targets.cpu.nests import Nest, Sink, State
-from tilewright.targets.cpu.padding import Padding
-from tilewright.targets.cpu.plan import Plan, is_pointwise
-from tilewright.targets.cpu.prefetch import Prefetcher, Stream
-from tilewright.targets.cpu.scans import scan
-from tilewright.targets.cpu.sinks import Count, Fill, ReduceAcross, ReduceAlong, Turn, Write
-from tilewright.targets.cpu.tiles import Cursor, Tiles
+from tilewright.targets.cpu.plan import Plan
+from tilewright.targets.cpu.pool_calls import PoolCalls
+from tilewright.targets.cpu.prefetch import Prefetcher
+from tilewright.targets.cpu.tile_ops import TileOps
+from tilewright.targets.cpu.tiles import Tiles
 from tilewright.targets.cpu.vectors import VectorEmitter
+from tilewright.targets.cpu.zones import Cursor
 
 _SPIN_WORK = abi.FUEL // 256  # a loop that waits stands aside this often
-_BEYOND_CACHES = 32 << 20  # bytes
-_SHORTEST_BYPASS = 1024  # bytes in a row
 
 
-def pure_outputs(kernel: ir.Kernel, aliasing: Aliasing) -> set[Op]:
-    """The stores to memory that the kernel does not read, if nothing in it orders memory accesses."""
-    accesses = [op for op in kernel.walk() if isinstance(op, ir.Access | ir.Barrier)]
-    if any(op.effects & Effect.ORDER for op in accesses):
-        return set()
-    loads = {aliasing.origin(op): op for op in accesses if op.effects & Effect.READ}.values()
-    return {op for op in accesses if isinstance(op, ir.BoxStore) and not any(aliasing.may_alias(op, x) for x in loads)}
-
-
-def is_spin_loop(op: Op) -> bool:
+def _is_spin_loop(op: Op) -> bool:
     """Could it be waiting for another program?"""
     if not isinstance(op, ir.While):
         return False
@@ -59,27 +39,23 @@ class Lowering:
     def __init__(self, kernel: ir.Kernel, plan: Plan, machine: Machine, fuse: bool) -> None:
         self.kernel, self.plan, self.machine = kernel, plan, machine
         out = self.out = VectorEmitter()
-        self.worker = Reg(out, "ptr", "%worker")
         self.tiles = Tiles(CpuArithmetic(out, machine, fuse), plan.layouts.runs, Reg(out, "ptr", "%scratch"))
         self.scalars, self.buffers = self.tiles.scalars, self.tiles.buffers
-        self.fusion = Fusion(self.tiles, plan)
-        self.padding = Padding(kernel, plan)
-        self._pure_outputs, self._has_bypass = pure_outputs(kernel, plan.aliasing), False
-        self.sites: list[abi.Site] = []
-        self.grid: list[Reg] = []
-        self.program: list[Reg] = []
-
-    def module(self) -> str:
-        out = self.out
-        for position, param in enumerate(self.kernel.params):
+        for position, param in enumerate(kernel.params):
             slot = out.advance(Reg(out, "ptr", "%slots"), 8, position)
             self.scalars[param] = self.tiles.memory.load(param.element, Addresses(slot))
         self.grid = [out.load("i64", out.advance(Reg(out, "ptr", "%grid"), 8, axis), 8) for axis in range(3)]
+        self.fusion = Fusion(self.tiles, plan)
+        self.calls = PoolCalls(self.fusion)
+        self.tile_ops = TileOps(self.fusion, self.calls, self.grid)
+
+    def module(self) -> str:
+        out = self.out
         first, last = Reg(out, "i64", "%first"), Reg(out, "i64", "%last")
         rest = out.arith("udiv", first, self.grid[0])
         z = out.arith("udiv", rest, self.grid[1])
         out.count(first, last, 1, [first - rest * self.grid[0], rest - z * self.grid[1], z], self._program)
-        if self._has_bypass:
+        if self.tile_ops.bypasses_caches:
             out.effect("void", "call void @llvm.x86.sse.sfence()")
         parameters = "ptr %worker, ptr %slots, ptr %scratch, ptr %grid, i64 %first, i64 %last"
         bits = 8 * self.machine.vector_bytes
@@ -89,36 +65,22 @@ class Lowering:
 
     def profile(self) -> abi.Profile:
         loops = [op for op in self.kernel.walk() if isinstance(op, ir.For | ir.While)]
-        waits = any(map(is_spin_loop, loops))
-        return abi.Profile(self.fusion.scratch.size, self.fusion.work, bool(loops), waits, tuple(self.sites))
+        waits = any(map(_is_spin_loop, loops))
+        return abi.Profile(self.fusion.scratch.size, self.fusion.work, bool(loops), waits, tuple(self.calls.sites))
 
     def _program(self, _: Reg, program: list[Reg]) -> list[Reg]:
-        out, self.program = self.out, program
+        out, self.calls.program = self.out, program
         for op in self.kernel.walk():  # so that they are there for whatever looks ahead
             if isinstance(op, ir.ProgramId | ir.NumPrograms):
                 self.scalars[op.result] = out.resize((program if type(op) is ir.ProgramId else self.grid)[op.axis], 32)
         self._block(self.kernel.body, Prefetcher(self.fusion, self.kernel.body, None))
-        self._burn(self.fusion.work)
+        self.calls.burn(self.fusion.work)
         following, carry = [], out.const("i1", 1)
         for index, extent in zip(program, self.grid, strict=True):
             index = index + out.resize(carry, 64)
             carry = out.icmp("eq", index, extent)
             following.append(out.select(carry, out.i64(0), index))
         return following
-
-    def _stop_if(self, condition: Reg) -> None:
-        onwards = self.out.fresh("onwards")
-        self.out.lines.append(f"br {condition}, label %stop, label %{onwards}")
-        self.out.start(onwards)
-
-    def _burn(self, work: int, waiting: bool = False) -> None:
-        """Counts down the worker's fuel, so that no loop runs for long without a look at the outside world."""
-        out = self.out
-        fuel = out.load("i64", self.worker, 8) - max(work, 1)
-        out.store(fuel, self.worker, 8)
-        out.declare(f"declare i64 @{abi.POLL}(ptr, i64) cold nounwind")
-        with out.when(out.icmp("slt", fuel, 0)):
-            self._stop_if(out.icmp("ne", out.call("i64", f"@{abi.POLL}", self.worker, out.i64(waiting)), 0))
 
     # ---- Blocks and control flow
 
@@ -129,7 +91,7 @@ class Lowering:
                 self.fusion.flush()
                 self._control_flow(op)
             elif self.plan.runs_loops(op):
-                self._tile_op(op, prefetcher.streams(op) if prefetcher else [])
+                self.tile_ops.emit(op, prefetcher.streams(op) if prefetcher else [])
             elif not (op.results and op.result.shape):
                 if op.effects or self.fusion.awaits(op.operands):
                     self.fusion.flush()
@@ -191,14 +153,14 @@ class Lowering:
             self.scalars[op.index] = index
             self._bind(op.carried, homes, state[1:])
             following = self._run(op.body, homes, op.carried, op)
-            self._burn(self.fusion.work - work)
+            self.calls.burn(self.fusion.work - work)
             left = stop - index if rises.number else out.select(rises, stop - index, index - stop)
             return out.icmp("ugt", left, stride), [index + step, *following]  # unlike a test of the sum, cannot wrap
 
         return out.repeat(enter, [start, *inits], trip)[1:]
 
     def _while(self, op: ir.While, homes: Sequence[Buffer | None], inits: list[Reg]) -> list[Reg]:
-        out, waits = self.out, is_spin_loop(op)
+        out, waits = self.out, _is_spin_loop(op)
 
         def trip(state: list[Reg]) -> tuple[Reg, list[Reg]]:
             work = self.fusion.work
@@ -208,7 +170,7 @@ class Lowering:
             def body() -> list[Reg]:
                 self._bind(op.body.args, homes, state)
                 following = self._run(op.body, homes, op.body.args)
-                self._burn(max(self.fusion.work - work, waits * _SPIN_WORK), waits)
+                self.calls.burn(max(self.fusion.work - work, waits * _SPIN_WORK), waits)
                 return following
 
             return again, out.branch(again, body, lambda: state)
@@ -232,9 +194,9 @@ class Lowering:
             case ir.Barrier():
                 out.effect("void", "fence acq_rel")
             case ir.Assert():
-                self.check(self._site(abi.Site(op.span, op.message)), scalars[op.condition])
+                self.calls.assertion(op)
             case ir.Print():
-                self._print(op)
+                self.calls.print(op)
             case ir.GridDependency() | ir.ProgramId() | ir.NumPrograms():
                 pass
             case _:
@@ -248,135 +210,3 @@ class Lowering:
         if op.volatile:
             self.out.effect("void", "fence acquire")
         return data
-
-    def _site(self, site: abi.Site) -> Reg:
-        self.sites.append(site)
-        return self.out.i64(len(self.sites) - 1)
-
-    def check(self, site: Reg, condition: Reg) -> None:
-        out = self.out
-        out.declare(f"declare void @{abi.FAIL}(ptr, i64, i64, i64, i64) cold nounwind")
-        with out.when(~out.all_of(condition)):
-            out.call("void", f"@{abi.FAIL}", self.worker, site, *self.program)
-            self._stop_if(out.const("i1", 1))
-
-    def _print(self, op: ir.Print) -> None:
-        out, scratch = self.out, self.fusion.scratch
-        out.declare(f"declare void @{abi.PRINT}(i64, ptr, i64, i64, i64) nounwind")
-        if not op.values:
-            out.call("void", f"@{abi.PRINT}", self._site(abi.Site(op.span, op.prefix)), self.worker, *self.program)
-        for x in op.values:
-            shape = x.shape or (1,)
-            buffer = scratch.allocate(ir.Type(x.element, shape), Layout(last_long_axis(shape)))
-            if x.shape:
-                self.fusion.copy(x, buffer)
-            else:
-                self.tiles.put(buffer, (at(out.i64(0)),), self.scalars[x])
-            site = self._site(abi.Site(op.span, op.prefix, x.type, op.hex))
-            out.call("void", f"@{abi.PRINT}", site, self.tiles.start_of(buffer), *self.program)
-            scratch.release(buffer)
-
-    # ---- Tiles
-
-    def _tile_op(self, op: Op, streams: Sequence[Stream]) -> None:
-        fusion, tiles, layouts = self.fusion, self.tiles, self.plan.layouts
-        reads = fusion.reads(op)
-        if isinstance(op, ir.BoxStore):
-            fusion.add(Write(tiles, op, self._bypass(op)), op.shape, layouts.store_axis(op), reads)
-        elif isinstance(op, ir.Reduce) and not is_pointwise(op):
-            shape, axis = op.inputs[0].shape, layouts.axis(op.inputs[0])
-            buffers = [fusion.buffer_for(x) for x in op.results if x.shape]
-            sink = (ReduceAlong if axis == op.axis else ReduceAcross)(tiles, op, buffers)
-            fusion.add(sink, shape, axis, reads, op.results)
-            self.buffers.update(zip(op.results, buffers, strict=False))
-        elif (is_pointwise(op) and op.result.shape) or (isinstance(op, Hold) and op.source_axis == op.layout.axis):
-            if op.effects & Effect.ORDER:
-                fusion.flush()
-            buffer = fusion.buffer_for(op.result, reads)
-            fusion.add(Fill(tiles, op.result, buffer), buffer.shape, buffer.layout.axis, reads, op.results)
-            if op.effects & Effect.ORDER:
-                fusion.flush()
-                self.out.effect("void", "fence acquire")
-        else:
-            fusion.flush()
-            fusion.release(self.plan.start[op] - 1)
-            self._unfused(op, reads, streams)
-        for stream in streams:
-            fusion.accompany(stream, stream.access.shape)
-
-    def _bypass(self, store: ir.BoxStore) -> Reg | None:
-        """Whether the launch stores so much here that none of it would still be cached at its end."""
-        row_bytes = store.shape[self.plan.layouts.store_axis(store)] * store.pointer.pointee.size
-        if not self.machine.is_x86 or row_bytes < _SHORTEST_BYPASS or store not in self._pure_outputs:
-            return None
-        self._has_bypass = True
-        enough_programs = -(-_BEYOND_CACHES // (store.value.type.numel * store.pointer.pointee.size))
-        return self.out.icmp("sge", self.grid[0] * self.grid[1] * self.grid[2], enough_programs)
-
-    def _unfused(self, op: Op, reads: Reads, streams: Sequence[Stream]) -> None:
-        """An op that has loops of its own, and so shares them with no other."""
-        fusion, tiles, out = self.fusion, self.tiles, self.out
-        lanes = self.machine.vector_bytes // 4
-        if not op.results or not op.result.shape:
-            buffers = []
-        elif isinstance(op, ir.Scan):
-            buffers = [fusion.buffer_for(x, reads if len(op.inputs) == 1 else None) for x in op.results]
-        else:
-            buffers = [fusion.buffer_for(op.result, reads if isinstance(op, ir.Dot) else None)]
-        match op:
-            case ir.Dot():
-                with out.scope():
-                    limits = [self._greatest(limit) for limit in self.padding.limits(op)]
-                    product = Product(tiles, op, buffers[0], limits, streams)
-                    product.emit()
-                self.kernel.remark(op, "dot", product.summary())
-                fusion.work += op.result.type.numel * op.a.shape[-1] // (2 * lanes)
-            case Hold():
-                shape, axis = op.x.shape, op.layout.axis
-                size = math.gcd(shape[axis], shape[op.source_axis], max(lanes * 4 // max(op.x.element.size, 4), 4))
-                turn = Turn(tiles, op.x, buffers[0], op.source_axis, size)
-                Nest(tiles, [turn], shape, op.source_axis, size, steps={axis: size}).emit()
-                fusion.work += op.x.type.numel // 2
-            case ir.Scan():
-                for x, buffer in zip(op.inputs, buffers, strict=True):
-                    if self.buffers.get(x) is not buffer:
-                        fusion.copy(x, buffer)
-                scan(tiles, op, buffers, lanes)
-                fusion.work += op.result.type.numel
-            case ir.Concat():
-                fusion.copy(op.a, buffers[0])
-                fusion.copy(op.b, buffers[0], op.axis, op.a.shape[op.axis])
-            case ir.Histogram():
-                fusion.copy(ir.Builder().const(0, ir.i32, (op.bins,)), buffers[0])
-                fusion.run([Count(tiles, op, buffers[0])], op.x.shape, 0, reads, lanes=1)
-            case ir.Atomic() | ir.AtomicCas():
-                update = Update(tiles, op, buffers[0] if self.plan.last_read(op.result) >= 0 else None)
-                fusion.run([update], op.result.shape, buffers[0].layout.axis, reads, atomic_lanes(op, self.machine))
-            case ir.Assert():
-                check = _Check(self, op.condition, self._site(abi.Site(op.span, op.message)))
-                fusion.run([check], op.condition.shape, self.plan.layouts.axis(op.condition), reads)
-            case ir.Print():
-                self._print(op)
-            case ir.Reshape() | ir.Reduce():  # a tile of a few elements becomes a scalar
-                with out.scope():
-                    self.scalars[op.result] = tiles.compute(op, (), Cursor())
-            case _:
-                raise UnsupportedError(f"the CPU cannot run `{op.mnemonic}` on tiles", op.span)
-        for result, buffer in zip(op.results, buffers, strict=False):
-            self.buffers[result], buffer.padding = buffer, None
-
-    def _greatest(self, bounds: Iterable[Value] | None) -> Reg | None:
-        if bounds is None:
-            return None
-        out, now = self.out, present(self.tiles)
-        ordered = sorted(bounds, key=lambda bound: self.plan.start[bound.op] if bound.op else -1)
-        return functools.reduce(out.smax, [out.resize(now[bound], 64) for bound in ordered], out.i64(0))
-
-
-class _Check(Sink):
-    def __init__(self, lowering: Lowering, condition: Value, site: Reg) -> None:
-        self.lowering, self.condition, self.site = lowering, condition, site
-
-    def step(self, place: Place, cursor: Cursor, state: State) -> State:
-        self.lowering.check(self.site, self.lowering.tiles.read(self.condition, place, cursor))
-        return state

@@ -100,11 +100,11 @@ def _native() -> Machine:
 
 def usable_choices() -> list[str]:
     native = _native()
-    return [
-        name
-        for name, (architecture, _, features) in INSTRUCTION_SETS.items()
-        if (native.is_x86 and all(map(native.has, features)) if architecture == "x86_64" else native.is_arm)
-    ]
+
+    def is_usable(architecture: str, _: str, features: tuple[str, ...]) -> bool:
+        return native.is_arm if architecture == "aarch64" else native.is_x86 and all(map(native.has, features))
+
+    return [name for name, choice in INSTRUCTION_SETS.items() if is_usable(*choice)]
 
 
 def current() -> Machine:

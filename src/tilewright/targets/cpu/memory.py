@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tilewright.ir import Element
 from tilewright.llvm.emitter import Reg, lanes_of, vector_of
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
-from tilewright.targets.cpu.indices import counts_up
+from tilewright.targets.cpu.indices import Index, add_offsets, at, counts_up
 from tilewright.targets.cpu.machine import CACHE_LINE
+from tilewright.targets.cpu.vectors import VectorEmitter
 
 
 class Addresses(NamedTuple):
@@ -24,6 +25,21 @@ class Addresses(NamedTuple):
     @property
     def lanes(self) -> int:
         return len(self.offsets) if len(self.offsets) > 1 else lanes_of(self.pointer.type)
+
+
+def indexed(out: VectorEmitter, pointer: Reg, size: int, terms: Sequence[tuple[Index, Reg | int]]) -> Addresses:
+    """`pointer` plus each index times its stride, in elements of `size` bytes."""
+    parts, offsets = [], [0]
+    for index, stride in terms:
+        step = stride if isinstance(stride, int) else stride.number
+        if step is not None:
+            parts.append(index.base * step)
+            offsets = add_offsets(offsets, [offset * step for offset in index.offsets])
+        else:
+            assert isinstance(stride, Reg)
+            for part in (index.base, at(out.i64(0), index.offsets).value(out)):
+                parts.append(out.arith("mul", *out.matched(part, stride)))
+    return Addresses(out.advance(pointer, size, *parts), at(out.i64(0), offsets).offsets)
 
 
 def _cover(offsets: Sequence[int]) -> list[range]:

@@ -21,7 +21,8 @@ from tilewright.ir import Shape
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.buffers import loop_order
 from tilewright.targets.cpu.indices import Index, Place, at
-from tilewright.targets.cpu.tiles import Cursor, Tiles, Window, Zone
+from tilewright.targets.cpu.tiles import Tiles
+from tilewright.targets.cpu.zones import Cursor, Window, Zone
 
 State = list[Reg]
 
@@ -73,6 +74,7 @@ class Nest:
         self.out, self.sinks, self.shape, self.steps = tiles.out, sinks, shape, steps or {}
         self.outer = loop_order(shape, axis)
         self.axis = self.outer.pop()
+        self._sizes: list[int] = []  # of each sink's part of the state
         self.covered: list[int] = []  # axes that lie whole within each vector, innermost first
         spread &= not any(sink.needs_one_axis for sink in sinks)
         while spread and self.outer and shape[self.axis] == floor_power(shape[self.axis]) < lanes:

@@ -44,9 +44,8 @@ def inputs_of(op: Op) -> list[Value]:
     if not isinstance(op, ir.Combining):
         return op.operands
     blocks = [op.combine, *(block for inner in op.combine.walk() for block in inner.blocks)]
-    inside = {value for block in blocks for value in (*block.args, *(r for o in block.ops for r in o.results))}
-    read = [value for block in blocks for value in (*block.yields, *(x for o in block.ops for x in o.operands))]
-    return [*op.inputs, *(value for value in read if value not in inside)]
+    inside = {value for block in blocks for value in block.defined()}
+    return [*op.inputs, *(value for value in op.combine.uses() if value not in inside)]
 
 
 def reads_in_step(op: Op, operand: Value) -> bool:
@@ -197,18 +196,18 @@ class Plan:
             new.in_loop |= not all(isinstance(owner, ir.If) for owner in crossed)
         old = self._demands.setdefault(value, new)
         old.reader = old.reader if old.reader == new.reader else None
-        old.last, old.depth, old.copies = (
-            max(old.last, new.last),
-            max(old.depth, new.depth),
-            max(old.copies, new.copies),
-        )
+        old.last = max(old.last, new.last)
+        old.depth = max(old.depth, new.depth)
+        old.copies = max(old.copies, new.copies)
         old.in_loop |= new.in_loop
         old.needs_buffer |= new.needs_buffer
 
     def _holds(self, op: Op) -> bool:
         demand = self._demands.get(op.result)
-        if op.effects & Effect.ORDER or demand is None:
-            return demand is not None or bool(op.effects & Effect.ORDER)
+        if op.effects & Effect.ORDER:
+            return True
+        if demand is None:
+            return False
         if demand.needs_buffer or demand.depth > _DEEPEST:
             return True
         if isinstance(op, (*VIEWS, ir.Const, ir.Arange)):

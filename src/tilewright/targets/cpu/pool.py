@@ -11,15 +11,13 @@ adds a thread, so even a barrier across the whole grid makes progress.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
 
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu import abi
 from tilewright.targets.cpu.abi import MOST_THREADS, Context, Settings
 from tilewright.targets.cpu.machine import CACHE_LINE
-from tilewright.targets.cpu.vectors import VectorEmitter
+from tilewright.targets.cpu.routines import Module, Routine
 
 _SMALL_GRID = 24_000  # rough cycles, below which waking other threads costs more than it saves
 _CHUNKS_PER_RANGE = 16
@@ -41,6 +39,8 @@ class _Job(ctypes.Structure):
 
 
 class _Worker(ctypes.Structure):
+    """One thread's part in a launch. `launches` is set on the thread that started it, which looks for signals."""
+
     _fields_ = abi.words("fuel", "burnt", "job", "launches", "polls")
 
 
@@ -61,99 +61,25 @@ declare void @PyErr_Fetch(ptr, ptr, ptr)
 """
 
 
-class _Function(VectorEmitter):
-    """Records are arrays of i64, named by the fields of a ctypes structure. Every access to one is atomic."""
-
-    def __init__(self, pause: str) -> None:
-        super().__init__()
-        self._pause = pause
-        self.settings = self.symbol("settings")
-
-    def symbol(self, name: str) -> Reg:
-        return Reg(self, "ptr", f"@{name}")
-
-    def field(self, record: Reg, field: ctypes._CField | int) -> Reg:
-        return self.advance(record, 1, field if isinstance(field, int) else field.offset)
-
-    def get(self, record: Reg, field: ctypes._CField | int = 0, type: str = "i64") -> Reg:
-        return self.effect(type, f"load atomic {type}, {self.field(record, field)} seq_cst, align 8")
-
-    def set(self, record: Reg, field: ctypes._CField | int, value: Reg | int) -> None:
-        value = value if isinstance(value, Reg) else self.i64(value)
-        self.effect("void", f"store atomic {value}, {self.field(record, field)} release, align 8")
-
-    def update(self, fn: str, record: Reg, field: ctypes._CField | int, value: Reg | int) -> Reg:
-        value = value if isinstance(value, Reg) else self.i64(value)
-        return self.effect("i64", f"atomicrmw {fn} {self.field(record, field)}, {value} seq_cst")
-
-    def set_if_zero(self, record: Reg, field: ctypes._CField, value: Reg) -> Reg:
-        pair = self.effect("{i64, i1}", f"cmpxchg {self.field(record, field)}, i64 0, {value} seq_cst seq_cst")
-        return self.pure("i1", f"extractvalue {pair}, 1")
-
-    def holds(self, record: Reg, field: ctypes._CField) -> Reg:
-        return self.icmp("ne", self.get(record, field), 0)
-
-    def leave_if(self, condition: Reg, result: Reg | int = 0) -> None:
-        with self.when(condition):
-            self.leave(result)
-
-    def leave(self, result: Reg | int = 0) -> None:
-        self.lines.append(f"ret {result if isinstance(result, Reg) else self.i64(result)}")
-        self.start(self.fresh("unreached"))
-
-    def until(self, step: Callable[[Reg], Reg]) -> None:
-        """Calls `step` with the number of earlier trips until it gives true."""
-        self.repeat(self.const("i1", 1), [self.i64(0)], lambda state: (~step(state[0]), [state[0] + 1]))
-
-    def pause(self) -> None:
-        if self._pause:
-            self.effect("void", self._pause)
-
-    def fill(self, record: Reg, layout: type[ctypes.Structure], **values: Reg | int) -> None:
-        for name, value in values.items():
-            self.set(record, getattr(layout, name), value)
-
-    def new(self, layout: type[ctypes.Structure], **values: Reg | int) -> Reg:
-        """A record on the stack. The fields that are not given are zero."""
-        record = self.alloca(f"[{ctypes.sizeof(layout)} x i8]", CACHE_LINE)
-        self.fill(record, layout, **{field[0]: values.get(field[0], 0) for field in layout._fields_})
-        return record
-
-    def worker(self, job: Reg, launches: Reg) -> Reg:
-        return self.new(_Worker, fuel=abi.FUEL, job=job, launches=launches)
-
-    def call_openmp(self, type: str, function: ctypes._CField, *args: Reg) -> Reg:
-        return self.call(type, self.get(self.settings, function, "ptr").ref, *args)
+def _new_worker(f: Routine, job: Reg, launches: Reg) -> Reg:
+    return f.new(_Worker, fuel=abi.FUEL, job=job, launches=launches)
 
 
-class _Module:
-    def __init__(self, triple: str) -> None:
-        self.text = [_DECLARATIONS]
-        is_arm = triple.startswith(("aarch64", "arm64"))
-        hint = "call void @llvm.aarch64.hint(i32 1)" if is_arm else ""
-        self._pause = "call void @llvm.x86.sse2.pause()" if triple.startswith("x86") else hint
-
-    @contextlib.contextmanager
-    def function(self, name: str, *types: str, exported: bool = False) -> Iterator[tuple[_Function, list[Reg]]]:
-        """Every function gives an i64, which callers that expect nothing ignore."""
-        f = _Function(self._pause)
-        args = [Reg(f, type, f"%arg{position}") for position, type in enumerate(types)]
-        yield f, args
-        start = f"define {'' if exported else 'internal '}i64 @{name}({', '.join(map(str, args))}) nounwind {{"
-        self.text += [start, f.body(), "ret i64 0", "}"]
+def _call_openmp(f: Routine, type: str, function: ctypes._CField, *args: Reg) -> Reg:
+    return f.call(type, f.get(f.settings, function, "ptr").ref, *args)
 
 
 def source(triple: str) -> str:
-    module = _Module(triple)
+    module = Module(triple, _DECLARATIONS)
     for define in (_drain, _extra_threads, _poll, _fail, _wait, _own_threads, _openmp_threads, _run):
         define(module)
     return "\n".join(module.text)
 
 
-def _drain(module: _Module) -> None:
+def _drain(module: Module) -> None:
     """drain(job, home, launches, budget) runs programs until none is left, or what is left would burn `budget`."""
     with module.function("drain", "ptr", "i64", "i64", "i64") as (f, (job, home, launches, budget)):
-        context, worker = f.get(job, _Job.context, "ptr"), f.worker(job, launches)
+        context, worker = f.get(job, _Job.context, "ptr"), _new_worker(f, job, launches)
         size, ranges, chunk = f.get(context, Context.scratch_bytes), f.get(job, _Job.ranges), f.get(job, _Job.chunk)
         memory = f.branch(
             f.icmp("eq", size, 0),
@@ -206,7 +132,7 @@ def _drain(module: _Module) -> None:
         f.call("void", "@free", memory)
 
 
-def _extra_threads(module: _Module) -> None:
+def _extra_threads(module: Module) -> None:
     with module.function("extra_thread", "ptr") as (f, (job,)):
         one_program = f.i64(1)  # as a budget
         f.call("i64", "@drain", job, f.i64(0), f.i64(0), one_program)
@@ -230,7 +156,7 @@ def _extra_threads(module: _Module) -> None:
             f.set_if_zero(job, _Job.status, f.i64(abi.NO_THREADS))
 
 
-def _poll(module: _Module) -> None:
+def _poll(module: Module) -> None:
     with module.function(abi.POLL, "ptr", "i64", exported=True) as (f, (worker, waiting)):
         job, polls = f.get(worker, _Worker.job, "ptr"), f.get(worker, _Worker.polls) + 1
         f.set(worker, _Worker.burnt, f.get(worker, _Worker.burnt) + abi.FUEL - f.get(worker, _Worker.fuel))
@@ -250,7 +176,7 @@ def _poll(module: _Module) -> None:
         f.leave(f.resize(f.holds(job, _Job.status), 64))
 
 
-def _fail(module: _Module) -> None:
+def _fail(module: Module) -> None:
     with module.function(abi.FAIL, "ptr", *["i64"] * 4, exported=True) as (f, (worker, *facts)):
         job, record = f.get(worker, _Worker.job, "ptr"), f.call("ptr", "@malloc", f.i64(32))
         address = f.convert("ptrtoint", record, "i64")
@@ -266,11 +192,11 @@ def _fail(module: _Module) -> None:
         f.call("void", "@free", record)
 
 
-def _wait(module: _Module) -> None:
+def _wait(module: Module) -> None:
     """wait(job, counter) returns once the counter is zero. The launching thread calls it, and still heeds Ctrl-C."""
     with module.function("wait", "ptr", "ptr") as (f, (job, counter)):
         f.leave_if(f.icmp("eq", f.get(counter), 0))
-        worker = f.worker(job, f.i64(1))
+        worker = _new_worker(f, job, f.i64(1))
 
         def look(trips: Reg) -> Reg:
             f.pause()
@@ -291,7 +217,7 @@ def _wait(module: _Module) -> None:
         f.update("sub", job, _Job.active, 1)
 
 
-def _own_threads(module: _Module) -> None:
+def _own_threads(module: Module) -> None:
     """Thread 0 is the launcher's. A sleeper is a lock, and a flag that whoever clears it must release the lock for."""
     lock, asleep = 0, 8
 
@@ -356,13 +282,13 @@ def _own_threads(module: _Module) -> None:
         f.call("i64", "@wait", job, f.field(settings, Settings.gate))
 
 
-def _openmp_threads(module: _Module) -> None:
+def _openmp_threads(module: Module) -> None:
     with module.function("openmp_thread", "ptr") as (f, (job,)):
-        thread = f.call_openmp("i32", Settings.omp_get_thread_num)
+        thread = _call_openmp(f, "i32", Settings.omp_get_thread_num)
         f.call("i64", "@take_part", job, f.resize(thread, 64))
 
 
-def _run(module: _Module) -> None:
+def _run(module: Module) -> None:
     with module.function("run", "ptr", "ptr", "i64", "i64", "i64", exported=True) as (f, (context, slots, x, y, z)):
         settings, total = f.settings, x * y * z
         counters = f.alloca(f"[{_MOST_RANGES * CACHE_LINE} x i8]", CACHE_LINE)
@@ -380,7 +306,7 @@ def _run(module: _Module) -> None:
         has_team, chosen = f.holds(settings, Settings.GOMP_parallel), f.holds(settings, Settings.threads_are_chosen)
         threads = f.branch(
             has_team & ~chosen,
-            lambda: [f.resize(f.call_openmp("i32", Settings.omp_get_max_threads), 64)],
+            lambda: [f.resize(_call_openmp(f, "i32", Settings.omp_get_max_threads), 64)],
             lambda: [f.get(settings, Settings.threads)],
         )[0]
         with f.when(f.icmp("sle", threads, 1)):
@@ -402,7 +328,7 @@ def _run(module: _Module) -> None:
         f.each(ranges, lambda which: f.set(f.advance(counters, 1, which * CACHE_LINE), 0, begin + which * span))
         with f.when(has_team):
             team, no_flags = f.resize(threads, 32), f.i32(0)
-            f.call_openmp("void", Settings.GOMP_parallel, f.symbol("openmp_thread"), job, team, no_flags)
+            _call_openmp(f, "void", Settings.GOMP_parallel, f.symbol("openmp_thread"), job, team, no_flags)
             f.call("i64", "@wait", job, f.field(job, _Job.active))
             f.leave(f.get(job, _Job.status))
         with f.when(~f.set_if_zero(settings, Settings.busy, f.i64(1))):  # with another Python thread's launch

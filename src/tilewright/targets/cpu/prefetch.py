@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.ir import Block, Op, Value
 from tilewright.llvm.emitter import Reg
+from tilewright.targets.cpu.boxes import BoxPart
 from tilewright.targets.cpu.buffers import loop_order
 from tilewright.targets.cpu.foresight import Foresight, is_repeatable, present, sources
 from tilewright.targets.cpu.fusion import Fusion
@@ -22,7 +23,8 @@ from tilewright.targets.cpu.indices import Place, at, moved
 from tilewright.targets.cpu.layouts import memory_axis
 from tilewright.targets.cpu.machine import CACHE_LINE
 from tilewright.targets.cpu.nests import Sink, State
-from tilewright.targets.cpu.tiles import Cursor, Tiles, Window, Zone
+from tilewright.targets.cpu.tiles import Tiles
+from tilewright.targets.cpu.zones import Cursor, Window, Zone
 
 _LARGEST = 256 << 10  # bytes of one access; more would not stay in the second-level cache
 _LINES_PER_PIECE = 4
@@ -40,7 +42,7 @@ class Stream(Sink):
 
     def _fetch(self, place: Place, count: int) -> None:
         out, size = self.tiles.out, self.access.pointer.pointee.size
-        pointer, (first,) = self.tiles.address(self.access, place, Cursor())
+        pointer, (first,) = BoxPart(self.tiles, self.access, place).addresses(Cursor())
         for offset in range(first, first + count, self.per_line):
             into_second_level = "i32 0, i32 2, i32 1"
             out.effect("void", f"call void @llvm.prefetch({out.advance(pointer, size, offset)}, {into_second_level})")
@@ -66,7 +68,7 @@ class Prefetcher:
 
     def __init__(self, fusion: Fusion, block: Block, loop: ir.For | None) -> None:
         self.tiles, self.plan, self.block, self.loop = fusion.tiles, fusion.plan, block, loop
-        self._inside = {*block.args, *(result for op in block.ops for result in op.results)}
+        self._inside = set(block.defined())
         self._guests: dict[Op, list[tuple[ir.BoxAccess, bool]]] = {}  # and whether they are those of the next trip
         roots = {op: fusion.reads(op) for op in block.ops if self.plan.runs_loops(op)}
         hosts: list[Op] = [op for op in roots if isinstance(op, ir.Dot)]
@@ -147,7 +149,9 @@ class Prefetcher:
         def given(x: Value) -> Reg | None:
             if isinstance(x.op, ir.ProgramId):
                 return now[x] + int(x.op.axis == 0)
-            return future[firsts[x]] if x in firsts else None if is_repeatable(x) else now[x]
+            if x in firsts:
+                return future[firsts[x]]
+            return None if is_repeatable(x) else now[x]
 
         future = Foresight(self.tiles, given)
         return future

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ir
+from tilewright.analysis.identities import identity_of
 from tilewright.llvm.emitter import Reg, lanes_of
 from tilewright.targets.cpu.buffers import Buffer
 from tilewright.targets.cpu.indices import Place, moved
 from tilewright.targets.cpu.nests import Nest, Sink, State
-from tilewright.targets.cpu.sinks import identity
-from tilewright.targets.cpu.tiles import Cursor, Tiles
+from tilewright.targets.cpu.tiles import Tiles
+from tilewright.targets.cpu.zones import Cursor
 
 
 def scan(tiles: Tiles, op: ir.Scan, buffers: Sequence[Buffer], lanes: int) -> None:
@@ -29,10 +30,8 @@ class _Scan(Sink):
     def directed(self, place: Place, shift: int = 0) -> Place:
         """Counts from where the scan starts."""
         axis = self.op.axis
-        index = place[axis].shifted(shift)
-        return moved(
-            place, axis, index.times(-1).shifted(self.buffers[0].shape[axis] - 1) if self.op.reverse else index
-        )
+        index, last = place[axis].shifted(shift), self.buffers[0].shape[axis] - 1
+        return moved(place, axis, index.times(-1).shifted(last) if self.op.reverse else index)
 
     def fetch(self, place: Place) -> list[Reg]:
         return [self.tiles.fetch(buffer, place) for buffer in self.buffers]
@@ -53,7 +52,7 @@ class _ScanAlong(_Scan):
     """Each vector is scanned in log2(lanes) shifts. Only its total waits for the vectors before it."""
 
     def begin(self, lanes: int) -> State:
-        arithmetic, out, neutral = self.tiles.arithmetic, self.tiles.out, identity(self.op)
+        arithmetic, out, neutral = self.tiles.arithmetic, self.tiles.out, identity_of(self.op)
         lanes = lanes if lanes > 1 else 0
         if neutral is not None:
             return [arithmetic.constant(neutral, self.op.inputs[0].dtype, lanes)]

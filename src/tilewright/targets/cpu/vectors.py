@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -194,6 +195,13 @@ class VectorEmitter(Emitter):
         first, second = self.joined(parts[:half]), self.joined(parts[half:])
         lanes = lanes_of(first.type)
         return self.shuffle(first, self.widened(second, lanes), range(lanes + lanes_of(second.type)))
+
+    def conjunction(self, conditions: Sequence[Reg]) -> Reg:
+        """Lane by lane. The scalars meet first, so that their part can leave the loop."""
+        ordered = sorted([c for c in conditions if c.number != -1], key=lambda c: lanes_of(c.type))
+        if not ordered or any(c.number == 0 for c in ordered):
+            return self.const("i1", not ordered)
+        return functools.reduce(lambda a, b: self.arith("and", *self.matched(a, b)), ordered)
 
     def all_of(self, mask: Reg) -> Reg:
         return self.intrinsic("i1", "vector.reduce.and", mask) if lanes_of(mask.type) else mask

@@ -7,16 +7,16 @@ load or a barrier orders everything, and then there is a single chain.
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing
+from tilewright.analysis.identities import identity_of
 from tilewright.analysis.ranges import constant
 from tilewright.errors import Span
-from tilewright.ir import Block, DType, Effect, Op, Type, Value
+from tilewright.ir import Block, Effect, Op, Type, Value
 from tilewright.targets.tileir.code import Code, Handle, in_memory
 from tilewright.targets.tileir.expansions import refusal
 from tilewright.targets.tileir.views import View, ViewLoad, ViewStore
@@ -36,17 +36,6 @@ def chains(kernel: ir.Kernel) -> dict[Op, int]:
         group: set[object] = {origin for origin, op in alike.items() if aliasing.may_alias(alike[writer], op)}
         groups = [*(old for old in groups if not old & group), group.union(*(old for old in groups if old & group))]
     return {op: number for op in accesses for number, group in enumerate(groups) if aliasing.origin(op) in group}
-
-
-def _identity(op: ir.Combining) -> float | None:
-    dtype = op.inputs[0].element
-    if not isinstance(dtype, DType):
-        return None
-    if dtype.is_float:
-        known = {"add": -0.0, "mul": 1.0, "min": math.nan, "max": math.nan, "min_nan": math.inf, "max_nan": -math.inf}
-    else:
-        known = {"add": 0, "mul": 1, "or": 0, "xor": 0, "and": -1, "min": dtype.highest, "max": dtype.lowest}
-    return known.get(op.simple_fn or "")
 
 
 class Translation:
@@ -271,7 +260,7 @@ class Translation:
 
     def _combining(self, op: ir.Combining) -> Sequence[Handle]:
         """Tile IR wants an identity. Where we know none, each element brings a flag, and the identity lacks it."""
-        code, emit, shape, identity = self.code, self.emit, op.inputs[0].shape, _identity(op)
+        code, emit, shape, identity = self.code, self.emit, op.inputs[0].shape, identity_of(op)
         if any(x.element.is_pointer for x in op.inputs):
             raise refusal(op, f"`{op.mnemonic}` on pointers")
         dtypes, inputs = [x.dtype for x in op.inputs], self._get(op.inputs)
