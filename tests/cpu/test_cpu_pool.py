@@ -163,6 +163,35 @@ def test_a_signal_stops_an_endless_kernel(run):
     assert run(body, threads=3) == ["stopped", "stopped"]
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no interval timers")
+def test_a_signal_or_a_closed_output_stops_a_kernel_that_prints(run):
+    body = """
+        import contextlib, io
+
+        @tw.jit
+        def chatter(start, stop):
+            while start != stop:
+                tl.device_print("now", start)
+                start += 2
+
+        def stops_with(output, programs):
+            try:
+                with contextlib.redirect_stdout(output):
+                    chatter[(programs,)](2, 3)
+            except BaseException as error:
+                print(type(error).__name__)
+
+        chatter[(1,)](3, 5)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for programs in (1, 8):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            stops_with(output := io.StringIO(), programs)
+            output.close()
+            stops_with(output, programs)
+    """
+    assert run(body, threads=3)[-5:] == ["3", *["KeyboardInterrupt", "ValueError"] * 2]
+
+
 def test_a_failed_assertion_releases_programs_that_wait(run):
     body = """
         @tw.jit(debug=True)

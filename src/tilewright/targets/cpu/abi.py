@@ -18,10 +18,11 @@ POLL = "tilewright_poll"
 FUEL = 1 << 20
 
 FAIL = "tilewright_fail"  # void (ptr worker, i64 site, i64 x, i64 y, i64 z): an assertion did not hold
-PRINT = "tilewright_print"  # void (i64 site, ptr tile, i64 x, i64 y, i64 z)
+PRINT = "tilewright_print"  # void (ptr worker, i64 site, ptr tile, i64 x, i64 y, i64 z)
 
-# What a launch gives, if not zero or the address of a failed assertion's four i64.
-INTERRUPTED, NO_MEMORY, NO_THREADS = -1, -2, -3
+# A launch gives zero, one of these, or the address of the four i64 that FAIL was given.
+NO_MEMORY, NO_THREADS = -1, -2
+RAISED = -1  # as the site: a signal handler or the printer raised an exception, and the rest is PyErr_Fetch's answer
 
 MOST_THREADS = 4096
 
@@ -31,9 +32,12 @@ def words(*names: str) -> list[tuple[str, type]]:
 
 
 class Context(ctypes.Structure):
-    """A loaded kernel: its entry point and its `Profile`. If it has loops, each launch measures `work` anew."""
+    """A loaded kernel: its entry point and its `Profile`. If it has loops, each launch measures `work` anew.
 
-    _fields_ = words("entry", "scratch_bytes", "work", "loops", "waits")
+    `printer` is the Python function that PRINT calls.
+    """
+
+    _fields_ = words("entry", "scratch_bytes", "work", "loops", "waits", "printer")
 
 
 class Settings(ctypes.Structure):
@@ -41,7 +45,6 @@ class Settings(ctypes.Structure):
 
     _fields_ = [
         *words("threads", "threads_are_chosen", "GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads"),
-        ("exception", ctypes.c_void_p * 3),  # what a signal handler raised, as PyErr_Fetch gives it
         *words("epoch", "gate", "job", "busy", "started"),
     ]
 

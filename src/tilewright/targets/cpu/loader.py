@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -15,7 +16,7 @@ from tilewright.targets.binary import Binary
 from tilewright.targets.cpu import abi, machine
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3)
-_Print = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 3)
+_HOOKS = (abi.POLL, abi.FAIL, abi.PRINT)  # what kernels call
 _UNMEASURED = 1 << 30  # the work of a kernel with loops, until it has run
 _OPENMP = ("omp_get_thread_num", "omp_get_max_threads", "GOMP_parallel")  # the pool looks at the last one
 
@@ -57,7 +58,7 @@ class _Pool:
             stand_aside = ctypes.windll.kernel32.SwitchToThread
         else:
             stand_aside = ctypes.CDLL(None).sched_yield
-        exports = ["run", "forget", "settings", abi.POLL, abi.FAIL]
+        exports = ["run", "forget", "settings", *_HOOKS]
         self.library = host.link(image, exports, {"yield_thread": _address(stand_aside)})
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.library))  # its threads outlive the interpreter
         self.run = _Run(self.library["run"])
@@ -104,15 +105,10 @@ class LoadedKernel:
         profile = binary.extra["profile"]
         assert isinstance(profile, abi.Profile)
         self._profile, self._pool = profile, pool
-        self._printer = _Print(self._print) if profile.sites else None
-        imports = {name: pool.library[name] for name in (abi.POLL, abi.FAIL)}
-        if self._printer:
-            imports[abi.PRINT] = _address(self._printer)
-        self._library = host.link(binary.image, [binary.name], imports)
-        work = _UNMEASURED if profile.loops else max(profile.work, 1)
-        self._context = abi.Context(
-            self._library[binary.name], profile.scratch_bytes, work, profile.loops, profile.waits
-        )
+        self._printer = functools.partial(_print, profile.sites)
+        self._library = host.link(binary.image, [binary.name], {name: pool.library[name] for name in _HOOKS})
+        entry, work = self._library[binary.name], _UNMEASURED if profile.loops else max(profile.work, 1)
+        self._context = abi.Context(entry, profile.scratch_bytes, work, profile.loops, profile.waits, id(self._printer))
         self.address, self.context = pool.library["run"], ctypes.addressof(self._context)
 
     def launch(self, slots: Any, grid: Sequence[int]) -> None:
@@ -122,26 +118,24 @@ class LoadedKernel:
             self.raise_error(status)
 
     def raise_error(self, status: int) -> NoReturn:
-        if status == abi.INTERRUPTED:
-            restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
-            restore(*self._pool.settings.exception)  # ctypes raises what this sets
         if status == abi.NO_THREADS:
-            raise KernelError(
-                "programs wait for others that have not started, and no more threads can be made for those"
-            )
-        if status < 0:
-            raise MemoryError(
-                f"cannot allocate the {self._profile.scratch_bytes} bytes that a thread needs for its tiles"
-            )
-        number, *program = (ctypes.c_int64 * 4).from_address(status)
+            raise KernelError("programs wait for others that have not started, and no more threads can be made")
+        if status == abi.NO_MEMORY:
+            size = self._profile.scratch_bytes
+            raise MemoryError(f"cannot allocate the {size} bytes that a thread needs for its tiles")
+        number, *details = (ctypes.c_int64 * 4).from_address(status)
         self._pool.forget(status)
+        if number == abi.RAISED:
+            restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
+            restore(*details)  # ctypes raises what this sets
         site = self._profile.sites[number]
-        raise KernelError(f"assertion failed: {site.text} (program {tuple(program)})", site.span)
+        raise KernelError(f"assertion failed: {site.text} (program {tuple(details)})", site.span)
 
-    def _print(self, number: int, address: int, *program: int) -> None:
-        from tilewright.targets.cpu.printing import lines
 
-        sys.stdout.write(lines(self._profile.sites[number], address, program))
+def _print(sites: Sequence[abi.Site], number: int, address: int, *program: int) -> None:
+    from tilewright.targets.cpu.printing import lines  # it brings in the interpreter, which most kernels never need
+
+    print(lines(sites[number], address, program), end="")
 
 
 def load(binary: Binary) -> LoadedKernel:

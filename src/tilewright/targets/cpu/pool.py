@@ -47,6 +47,7 @@ class _Worker(ctypes.Structure):
 _DECLARATIONS = f"""
 @settings = global [{ctypes.sizeof(Settings)} x i8] zeroinitializer, align 64
 @sleepers = internal global [{MOST_THREADS} x [2 x i64]] zeroinitializer, align 64
+@five_words = internal constant [6 x i8] c"LLLLL\\00"
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @yield_thread()
@@ -58,6 +59,8 @@ declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
 declare i32 @PyErr_CheckSignals()
 declare void @PyErr_Fetch(ptr, ptr, ptr)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare void @Py_DecRef(ptr)
 """
 
 
@@ -71,7 +74,7 @@ def _call_openmp(f: Routine, type: str, function: ctypes._CField, *args: Reg) ->
 
 def source(triple: str) -> str:
     module = Module(triple, _DECLARATIONS)
-    for define in (_drain, _extra_threads, _poll, _fail, _wait, _own_threads, _openmp_threads, _run):
+    for define in (_drain, _extra_threads, _poll, _fail, _print, _wait, _own_threads, _openmp_threads, _run):
         define(module)
     return "\n".join(module.text)
 
@@ -169,9 +172,7 @@ def _poll(module: Module) -> None:
         with f.when(f.holds(worker, _Worker.launches) & f.icmp("eq", polls & _POLLS_PER_SIGNAL_CHECK - 1, 0)):
             state = f.call("i32", "@PyGILState_Ensure")
             with f.when(f.icmp("ne", f.call("i32", "@PyErr_CheckSignals"), 0)):  # only ever on the main thread
-                parts = [f.field(f.settings, Settings.exception.offset + 8 * k) for k in range(3)]
-                f.call("void", "@PyErr_Fetch", *parts)
-                f.set(job, _Job.status, abi.INTERRUPTED)
+                f.call("i64", "@keep_exception", worker)
             f.call("void", "@PyGILState_Release", state)
         f.leave(f.resize(f.holds(job, _Job.status), 64))
 
@@ -190,6 +191,26 @@ def _fail(module: Module) -> None:
 
     with module.function("forget", "ptr", exported=True) as (f, (record,)):
         f.call("void", "@free", record)
+
+    with module.function("keep_exception", "ptr") as (f, (worker,)):  # for the launch to raise. Needs the GIL
+        parts = [f.alloca("i64") for _ in range(3)]
+        f.call("void", "@PyErr_Fetch", *parts)
+        f.call("i64", f"@{abi.FAIL}", worker, f.i64(abi.RAISED), *map(f.get, parts))
+
+
+def _print(module: Module) -> None:
+    """A ctypes callback would swallow what the printer raises, and with it Ctrl-C or a broken pipe."""
+    with module.function(abi.PRINT, "ptr", "i64", "ptr", *["i64"] * 3, exported=True) as (f, (worker, *facts)):
+        job = f.get(worker, _Worker.job, "ptr")
+        with f.when(~f.holds(job, _Job.status)):
+            printer = f.get(f.get(job, _Job.context, "ptr"), Context.printer, "ptr")
+            arguments = ", ".join(map(str, [printer, f.symbol("five_words"), *facts]))
+            state = f.call("i32", "@PyGILState_Ensure")
+            result = f.effect("ptr", f"call ptr (ptr, ptr, ...) @PyObject_CallFunction({arguments})")
+            with f.when(f.icmp("eq", result, Reg(f, "ptr", "null"))):
+                f.call("i64", "@keep_exception", worker)
+            f.call("void", "@Py_DecRef", result)
+            f.call("void", "@PyGILState_Release", state)
 
 
 def _wait(module: Module) -> None:

@@ -57,9 +57,10 @@ class PoolCalls:
 
     def print(self, op: ir.Print) -> None:
         out, scratch = self.out, self.fusion.scratch
-        out.declare(f"declare void @{abi.PRINT}(i64, ptr, i64, i64, i64) nounwind")
+        out.declare(f"declare void @{abi.PRINT}(ptr, i64, ptr, i64, i64, i64) nounwind")
         if not op.values:
-            out.call("void", f"@{abi.PRINT}", self._site(abi.Site(op.span, op.prefix)), self.worker, *self.program)
+            site, no_tile = self._site(abi.Site(op.span, op.prefix)), Reg(out, "ptr", "null")
+            out.call("void", f"@{abi.PRINT}", self.worker, site, no_tile, *self.program)
         for x in op.values:
             shape = x.shape or (1,)
             buffer = scratch.allocate(ir.Type(x.element, shape), Layout(last_long_axis(shape)))
@@ -68,7 +69,7 @@ class PoolCalls:
             else:
                 self.tiles.put(buffer, (at(out.i64(0)),), self.tiles.scalars[x])
             site = self._site(abi.Site(op.span, op.prefix, x.type, op.hex))
-            out.call("void", f"@{abi.PRINT}", site, self.tiles.start_of(buffer), *self.program)
+            out.call("void", f"@{abi.PRINT}", self.worker, site, self.tiles.start_of(buffer), *self.program)
             scratch.release(buffer)
 
 
