@@ -175,9 +175,10 @@ def strided_copy(x, out, stride, n, N: tl.constexpr):
 
 
 def test_stride_that_is_known_only_at_run_time(run):
-    for stride in (1, 3):
-        x, out = fenced(whole(77 * stride, np.int32)), fenced(blank(77 * stride, np.int32))
-        run(strided_copy, 1, x, out, stride, 77, 128)
+    for stride in (1, 3, -2):
+        size, first = 76 * abs(stride) + 1, -76 * min(stride, 0)
+        x, out = fenced(whole(size, np.int32), stride > 0), fenced(blank(size, np.int32), stride > 0)
+        run(strided_copy, 1, x[first:], out[first:], stride, 77, 128)
         same(out, np.where(np.arange(len(x)) % stride, -99, x))
 
 
@@ -197,10 +198,7 @@ def transpose(x, out, rows, columns, R: tl.constexpr, C: tl.constexpr):
 )
 def test_transposition_in_blocks(run, dtype, tile):
     for shape in (tile, (tile[0] - 3, tile[1] - 5)):
-        x, out = (
-            fenced(whole(shape, dtype, 0, 99) if dtype is not np.bool_ else whole(shape, int) > 0),
-            blank(shape[::-1], dtype),
-        )
+        x, out = fenced(whole(shape, dtype, 0, 1 if dtype is np.bool_ else 99)), blank(shape[::-1], dtype)
         compiled = run(transpose, 1, x, out, *shape, *tile)
         same(out, x.T)
     assert any("transposed in blocks" in remark.text for remark in compiled.remarks)

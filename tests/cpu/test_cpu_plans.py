@@ -80,6 +80,20 @@ def test_dot_accumulates_in_place_and_in_registers(isa, instruction, stack):
     assert re.search("prefetch|prfm", binary.asm["asm"])
 
 
+@tw.jit
+def convert(x, out, n, N: tl.constexpr):
+    i = tl.arange(0, N)
+    tl.store(out + i, tl.load(x + i))
+    tl.store(out + N + i, tl.load(x + N + i), mask=i < n)
+
+
+@pytest.mark.parametrize("isa", machine.INSTRUCTION_SETS)
+def test_a_store_of_odd_length_is_split(isa):
+    """On Arm, LLVM cannot select the store of three i64 as bytes, and ends the process."""
+    binary = build(convert, np.zeros(14, np.int64), np.zeros(14, np.int8), 5, 7, isa=isa)
+    assert set(re.findall(r"store (?:volatile )?<(\d+) x", binary.asm["llir"])) == {"2", "4"}
+
+
 def test_an_instruction_set_that_the_machine_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CPU_ISA", "avx2" if machine.current().is_arm else "neon")
     with pytest.raises(tw.LaunchError, match="TILEWRIGHT_CPU_ISA.*has only"):

@@ -102,14 +102,8 @@ class BoxPart:
 
     def _if_unit_stride(self, cursor: Cursor) -> tuple[Addresses, Reg] | None:
         """A stride that is known only at run time is still usually 1."""
-        tiles, out, access, place, axis = self.tiles, self.out, self.access, self.place, lane_axis(self.place)
-        stride = None if axis is None else access.strides[axis]
-        if axis is None or stride is None or tiles.scalars[stride].number is not None:
-            return None
-        base = tiles.read(access.pointer, self.pointer_place, cursor)
-        row = self._strided(moved(place, axis, at(out.i64(0))), base, place[axis].offsets)
-        where = Addresses(out.advance(row.pointer, access.pointer.pointee.size, place[axis].base), row.offsets)
-        return where, out.icmp("eq", tiles.scalars[stride], 1)
+        where = self.addresses(cursor)
+        return (where._replace(stride=None), self.out.icmp("eq", where.stride, 1)) if where.stride else None
 
     # ---- Masks
 

@@ -9,18 +9,30 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.ir import Element
-from tilewright.llvm.emitter import Reg, lanes_of, vector_of
+from tilewright.llvm.emitter import Reg, bits_of, lanes_of, vector_of
 from tilewright.targets.cpu.arithmetic import CpuArithmetic
-from tilewright.targets.cpu.indices import Index, add_offsets, at, counts_up
+from tilewright.targets.cpu.indices import Index, add_offsets, at, counts_up, lane_axis
 from tilewright.targets.cpu.machine import CACHE_LINE
 from tilewright.targets.cpu.vectors import VectorEmitter
 
 
 class Addresses(NamedTuple):
-    """Lane k is at `pointer + offsets[k]`, in elements, or else `pointer` is a vector and there is one offset."""
+    """Lane k is at `pointer + offsets[k]`, in elements, or else `pointer` is a vector and there is one offset.
+
+    With a `stride`, which is known only at run time, the offsets are 0, 1, 2, ... and count in strides.
+    """
 
     pointer: Reg
     offsets: Sequence[int] = (0,)
+    stride: Reg | None = None
+
+    @property
+    def has_fixed_offsets(self) -> bool:
+        return self.stride is None and not lanes_of(self.pointer.type)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.has_fixed_offsets and counts_up(self.offsets)
 
     @property
     def lanes(self) -> int:
@@ -29,6 +41,10 @@ class Addresses(NamedTuple):
 
 def indexed(out: VectorEmitter, pointer: Reg, size: int, terms: Sequence[tuple[Index, Reg | int]]) -> Addresses:
     """`pointer` plus each index times its stride, in elements of `size` bytes."""
+    axis = None if lanes_of(pointer.type) else lane_axis(tuple([index for index, _ in terms]))
+    if axis is not None and isinstance(stride := terms[axis][1], Reg) and stride.number is None:
+        first = indexed(out, pointer, size, [(index.first, each) for index, each in terms])
+        return Addresses(out.advance(first.pointer, size, *first.offsets), range(len(terms[axis][0].offsets)), stride)
     parts, offsets = [], [0]
     for index, stride in terms:
         step = stride if isinstance(stride, int) else stride.number
@@ -100,9 +116,15 @@ class Memory:
         return out.choose(mask, data, other or out.const(self.arithmetic.type(element), 0))
 
     def _write(self, data: Reg, pointer: Reg) -> None:
-        """Unless it is volatile, LLVM makes a masked store of one that writes back some of what was loaded."""
-        is_at_risk = lanes_of(data.type) and self.machine.has("avx") and not self.machine.has_avx512
-        self.out.effect("void", f"store {'volatile ' if is_at_risk else ''}{data}, {pointer}, align 1")
+        out, lanes = self.out, lanes_of(data.type)
+        if lanes & lanes - 1:  # LLVM 22 ends the process on some of these, such as three i64 narrowed to bytes on Arm
+            head = 1 << lanes.bit_length() - 1
+            self._write(out.part(data, 0, head), pointer)
+            self._write(out.part(data, head, lanes - head), out.advance(pointer, bits_of(data.type) // 8, head))
+            return
+        # Unless it is volatile, LLVM makes a slow masked store of one that writes back some of what was loaded.
+        is_at_risk = lanes and self.machine.has("avx") and not self.machine.has_avx512
+        out.effect("void", f"store {'volatile ' if is_at_risk else ''}{data}, {pointer}, align 1")
 
     def _read(self, element: Element, pointer: Reg, start: int, count: int, stable: bool) -> Reg:
         type = self.type(element, count if count > 1 else 0)
@@ -110,12 +132,11 @@ class Memory:
         return self.out.pure(type, text) if stable else self.out.effect(type, text)
 
     def _load(self, element: Element, where: Addresses, stable: bool) -> Reg:
-        out, (pointer, offsets), lanes = self.out, where, where.lanes
-        if lanes_of(pointer.type):
-            pointers = self._pointers(element, where)
+        out, pointer, offsets, lanes = self.out, where.pointer, where.offsets, where.lanes
+        if not where.has_fixed_offsets:
             if self.machine.gathers(element.size):
-                return self._gather(element, pointers, out.const(vector_of("i1", lanes), 1))
-            return out.vector([self._read(element, out.element(pointers, k), 0, 1, stable) for k in range(lanes)])
+                return self._gather(element, self._pointers(element, where), out.const(vector_of("i1", lanes), 1))
+            return out.vector([self._read(element, each, 0, 1, stable) for each in self._each_pointer(element, where)])
         if counts_up(offsets):
             return self._read(element, pointer, offsets[0], len(offsets), stable)
         runs = _cover(offsets)
@@ -140,7 +161,7 @@ class Memory:
             if self.machine.gathers(element.size):
                 return self._gather(element, self._pointers(element, where), mask)
             return self._load(element, self._diverted(element, where, mask), False)
-        if not counts_up(where.offsets):
+        if not where.is_contiguous:
 
             def some() -> list[Reg]:
                 return [self._load_masked(element, Addresses(self._pointers(element, where)), mask)]
@@ -178,7 +199,7 @@ class Memory:
     def stream(self, element: Element, where: Addresses, data: Reg, wanted: Reg) -> None:
         """A store that leaves the caches alone if `wanted` holds and it is aligned. A fence must follow in the end."""
         out, size = self.out, where.lanes * element.size
-        if element.is_bool or size < CACHE_LINE or lanes_of(where.pointer.type) or not counts_up(where.offsets):
+        if element.is_bool or size < CACHE_LINE or not where.is_contiguous:
             self.store(element, where, data)
             return
         first, data = out.advance(where.pointer, element.size, where.offsets[0]), out.splat(data, where.lanes)
@@ -190,11 +211,10 @@ class Memory:
         out.either(out.icmp("eq", misfit, 0), past_caches, lambda: self._write(data, first))
 
     def _store(self, element: Element, where: Addresses, data: Reg) -> None:
-        out, (pointer, offsets), lanes = self.out, where, where.lanes
-        if lanes_of(pointer.type):
-            pointers = self._pointers(element, where)
-            for lane in range(lanes):
-                out.store(out.element(data, lane), out.element(pointers, lane), 1)
+        out, pointer, offsets, lanes = self.out, where.pointer, where.offsets, where.lanes
+        if not where.has_fixed_offsets:
+            for lane, each in enumerate(self._each_pointer(element, where)):
+                out.store(out.element(data, lane), each, 1)
             return
         span = max(offsets) - min(offsets) + 1
         if self.machine.has_avx512 and 4 <= lanes < span <= 4 * lanes:  # small gaps, which a fixed mask skips
@@ -207,19 +227,17 @@ class Memory:
         data, start = out.shuffle(data, None, order) if lanes else data, 0
         for end in range(1, len(order) + 1):
             if end == len(order) or offsets[order[end]] != offsets[order[end - 1]] + 1:
-                self._write(
-                    out.part(data, start, end - start), out.advance(pointer, element.size, offsets[order[start]])
-                )
+                first = out.advance(pointer, element.size, offsets[order[start]])
+                self._write(out.part(data, start, end - start), first)
                 start = end
 
     def _store_masked(self, element: Element, where: Addresses, data: Reg, mask: Reg) -> None:
         out, lanes = self.out, where.lanes
-        if lanes_of(where.pointer.type) or not counts_up(where.offsets):
+        if not where.is_contiguous:
             if self.machine.gathers(element.size):
                 pointers = self._pointers(element, where)
-                out.effect(
-                    "void", f"call void @llvm.masked.scatter({data}, {pointers.type} align 1 {pointers.ref}, {mask})"
-                )
+                arguments = f"{data}, {pointers.type} align 1 {pointers.ref}, {mask}"
+                out.effect("void", f"call void @llvm.masked.scatter({arguments})")
             else:
                 self._store(element, self._diverted(element, where, mask), data)
             return
@@ -230,7 +248,7 @@ class Memory:
                 out.effect("void", f"call void @llvm.masked.store({data}, ptr align 1 {first.ref}, {mask})")
             else:
                 slot = self._slot("lanes", lanes * element.size)
-                out.store(data, slot, 16)
+                self._write(data, slot)
                 self._copy_lanes(element, slot, first, mask)
 
         if self.machine.has_avx512:
@@ -245,10 +263,21 @@ class Memory:
     # ---- Lane by lane
 
     def _pointers(self, element: Element, where: Addresses) -> Reg:
-        offsets = where.offsets
-        return self.out.advance(
-            where.pointer, element.size, self.out.numbers("i64", offsets) if offsets[1:] else offsets[0]
-        )
+        out, offsets = self.out, where.offsets
+        if not offsets[1:]:
+            return out.advance(where.pointer, element.size, offsets[0])
+        steps = out.numbers("i64", offsets)
+        steps = steps * out.splat(where.stride, where.lanes) if where.stride else steps
+        return out.advance(where.pointer, element.size, steps)
+
+    def _each_pointer(self, element: Element, where: Addresses) -> list[Reg]:
+        """Adding a stride is cheaper than taking an address out of a vector."""
+        if where.stride is None:
+            return [self.out.element(self._pointers(element, where), lane) for lane in range(where.lanes)]
+        pointers = [where.pointer]
+        while len(pointers) < where.lanes:
+            pointers.append(self.out.advance(pointers[-1], element.size, where.stride))
+        return pointers
 
     def _diverted(self, element: Element, where: Addresses, mask: Reg) -> Addresses:
         """Sends the dead lanes to a harmless address, which takes no branches."""

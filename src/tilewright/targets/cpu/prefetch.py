@@ -42,7 +42,7 @@ class Stream(Sink):
 
     def _fetch(self, place: Place, count: int) -> None:
         out, size = self.tiles.out, self.access.pointer.pointee.size
-        pointer, (first,) = BoxPart(self.tiles, self.access, place).addresses(Cursor())
+        pointer, (first,), _ = BoxPart(self.tiles, self.access, place).addresses(Cursor())
         for offset in range(first, first + count, self.per_line):
             into_second_level = "i32 0, i32 2, i32 1"
             out.effect("void", f"call void @llvm.prefetch({out.advance(pointer, size, offset)}, {into_second_level})")
