@@ -148,7 +148,7 @@ class Arithmetic:
     def fma(self, dtype: DType, a: Reg, b: Reg, c: Reg) -> Reg:
         if dtype in self.native_floats:
             return self.out.intrinsic(a.type, "fma", a, b, c)
-        return self.from_f32(self.fma(f32, *(self.to_f32(x, dtype) for x in (a, b, c))), dtype)
+        return self.from_f32(floats.fma_to_odd(self.out, *(self.to_f32(x, dtype) for x in (a, b, c))), dtype)
 
     def compare(self, fn: str, dtype: DType, a: Reg, b: Reg) -> Reg:
         if dtype.is_int:

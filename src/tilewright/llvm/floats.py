@@ -78,3 +78,18 @@ def to_f32_inexactly(out: Emitter, x: Reg, odd: bool) -> Reg:
     overshot = out.fcmp("ogt", out.intrinsic(x.type, "fabs", back), out.intrinsic(x.type, "fabs", x))
     bits = out.bitcast(nearest, words) - out.resize(overshot, 32)
     return out.bitcast(bits | out.resize(out.fcmp("one", back, x), 32) if odd else bits, floats)
+
+
+def fma_to_odd(out: Emitter, a: Reg, b: Reg, c: Reg) -> Reg:
+    """a * b + c on f32 that hold 16-bit floats, rounded to odd so that a second rounding is as good as one."""
+
+    def minus(x: Reg, y: Reg) -> Reg:
+        return out.arith("fsub", x, y)
+
+    # The product is exact unless it leaves f32's range, and then the sum is not half-way between two narrow floats.
+    product, total = out.arith("fmul", a, b), out.intrinsic(a.type, "fma", a, b, c)
+    share_of_c = minus(total, product)
+    lost = out.arith("fadd", minus(product, minus(total, share_of_c)), minus(c, share_of_c))  # Knuth's two-sum
+    bits = out.bitcast(total, with_scalar(a.type, "i32"))
+    overshot = (bits ^ out.bitcast(lost, bits.type)) >> 31
+    return out.bitcast(out.select(out.fcmp("one", lost, 0.0), bits - overshot | 1, bits), a.type)
