@@ -80,11 +80,8 @@ def test_a_loop_walks_through_views_made_before_it():
     expand(kernel.body)
     as_boxes(kernel.body)
     for rows, depth in [(16, 48), (5, 37), (0, 20), (3, 0)]:
-        a, b, out = (
-            whole((rows, depth), np.float32),
-            whole((depth, 16), np.float32, seed=1),
-            blank((16, 16), np.float32),
-        )
+        a, b = whole((rows, depth), np.float32), whole((depth, 16), np.float32, seed=1)
+        out = blank((16, 16), np.float32)
         interpret(kernel, a, b, out, rows, depth)
         same(out[:rows], a @ b)
         same(out[rows:], np.full((16 - rows, 16), -99))
@@ -122,6 +119,30 @@ def test_spelled_out_operations_keep_their_meaning(dtype, text):
 
 
 @tw.jit
+def count_trips(bounds, out):
+    trips, last = 0, tl.load(bounds) * 0
+    for i in range(tl.load(bounds), tl.load(bounds + 1), tl.load(bounds + 2)):
+        trips, last = trips + 1, i
+    tl.store(out, trips)
+    tl.store(out + 1, last)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint32])
+def test_a_loop_of_any_step_ends_where_its_index_would_wrap(dtype):
+    low, top = np.iinfo(dtype).min, np.iinfo(dtype).max
+    kernel = ir_of(count_trips, blank(3, dtype), blank(2, dtype))
+    expand(kernel.body)
+    assert not any(isinstance(op, ir.For) for op in kernel.walk())
+    rising = [(0, 10, 3), (0, 9, 3), (5, 5, 1), (7, 2, 1), (top - 5, top, 4), (low, top, top - 1)]
+    falling = [(7, -2, -4), (2, 7, -1), (low + 5, low, -4), (top, low, low)] if low else []
+    for bounds in rising + falling:
+        interpret(kernel, np.array(bounds, dtype), out := blank(2, dtype))
+        assert out.tolist() == [len(range(*bounds)), [0, *range(*bounds)][-1]]
+    interpret(kernel, np.array([7, 2, 0], dtype), out)
+    assert out.tolist() == [0, 0]
+
+
+@tw.jit
 def copy_twice(x, y, z, counter, ATOMIC: tl.constexpr):
     i = tl.arange(0, 16)
     tl.store(y + i, tl.load(x + i))
@@ -152,6 +173,11 @@ MATMUL = {"a": "*fp16", "b": "*fp16", "out": "*fp32", "rows": "i32", "depth": "i
 @pytest.mark.parametrize("target", ["tileir:sm_80", "tileir:sm_100"])
 def test_matmul_assembles(target):
     assert build(matmul, MATMUL, {"T": 32}, target).asm["cubin"].startswith(b"\x7fELF")
+
+
+@needs_tools
+def test_a_loop_of_any_step_assembles():
+    assert build(count_trips, {"bounds": "*i32", "out": "*i32"}, {}).asm["cubin"].startswith(b"\x7fELF")
 
 
 @needs_tools

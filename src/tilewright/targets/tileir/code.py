@@ -19,12 +19,12 @@ _PREDICATES = {
 }  # fmt: skip
 
 
-def bits_of(number: float, dtype: DType) -> int:
+def _encoding(number: float, dtype: DType) -> int:
     if dtype.is_int:
         return int(number) % (1 << dtype.bits)
     if dtype.bits < 32:
         return narrow_code(number, dtype)
-    if dtype is f32 and abs(number) >= 2.0**128 - 2.0**103:
+    if dtype is f32 and abs(number) >= 2.0**128 - 2.0**103:  # rounds to infinity, which `struct` refuses to do
         number *= float("inf")
     return int.from_bytes(struct.pack("<f" if dtype is f32 else "<d", number), "little")
 
@@ -62,13 +62,13 @@ class Code:
     def constant(self, number: float, type: Type) -> Handle:
         dtype = type.element
         assert isinstance(dtype, DType)
-        bits = 0xFF if dtype.is_bool and number else bits_of(number, dtype)
+        bits = 0xFF if dtype.is_bool and number else _encoding(number, dtype)
         return self.emit("Constant", type, bits.to_bytes(dtype.size, "little"))
 
     def attribute(self, number: float, dtype: DType) -> Handle:
         if dtype.is_float:
-            return self.bc.Float(bits_of(number, dtype), self.simple(dtype), self.types)
-        return self.bc.Integer(self.element(dtype), dtype.bits, bits_of(number, dtype))
+            return self.bc.Float(_encoding(number, dtype), self.simple(dtype), self.types)
+        return self.bc.Integer(self.element(dtype), dtype.bits, _encoding(number, dtype))
 
     def assume_multiple(self, x: Handle, type: Type, divisor: int) -> Handle:
         return self.emit("Assume", type, x, self.bc.DivBy(min(divisor, 128))) if divisor > 1 else x
@@ -104,9 +104,9 @@ class Code:
     def _unary(self, fn: str, dtype: DType, type: Type, x: Handle) -> Handle:
         modes = self.bc.RoundingMode
         if dtype.is_float and dtype.bits == 8:
-            bytes = Type(ir.u8, type.shape)
+            codes = Type(ir.u8, type.shape)
             name, mask = ("XOrI", 0x80) if fn == "neg" else ("AndI", 0x7F)
-            changed = self.emit(name, bytes, self.emit("Bitcast", bytes, x), self.constant(mask, bytes))
+            changed = self.emit(name, codes, self.emit("Bitcast", codes, x), self.constant(mask, codes))
             return self.emit("Bitcast", type, changed)
         match fn:
             case "neg":

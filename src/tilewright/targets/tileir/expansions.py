@@ -6,6 +6,7 @@ import functools
 import math
 
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.errors import UnsupportedError
 from tilewright.ir import Block, Builder, Op, Value, f32, i32, i64
 
@@ -25,6 +26,8 @@ def expand(block: Block) -> None:
             expand(inner)
         if isinstance(op, ir.BoxAccess):
             op = _through_pointers(build, op)
+        elif isinstance(op, ir.For) and (constant(op.step) or 0) <= 0:
+            op = _as_while(build, op)
         elif (value := _spelled_out(build, op)) is not None:
             op = ir.Hint(value, "multiple_of", (1,) * max(len(value.shape), 1), results=op.results, span=op.span)
         for result in op.results:
@@ -49,6 +52,26 @@ def _through_pointers(build: Builder, box: ir.BoxAccess) -> Op:
     assert isinstance(box, ir.BoxLoad)
     other = build.broadcast(box.other, shape) if box.other else None
     return ir.Load(pointer, mask, other, volatile=box.volatile, results=box.results, span=box.span)
+
+
+def _as_while(build: Builder, loop: ir.For) -> Op:
+    """Tile IR's own loop only counts up. This one looks at the distance left, since the next index may wrap."""
+    start, stop, step, body = loop.start, loop.stop, loop.step, loop.body
+    unsigned, rises = ir.integer_type(start.dtype.bits, signed=False), build.compare("gt", step, 0)
+
+    def onwards(distance: Value) -> Value:
+        return build.cast(build.select(rises, distance, build(ir.Unary("neg", distance))), unsigned)
+
+    falls = build.binary("and", build.compare("lt", step, 0), build.compare("gt", start, stop))
+    enters, stride = build.select(rises, build.compare("lt", start, stop), falls), onwards(step)
+    with build.inside(body):
+        again = build.compare("gt", onwards(build.binary("sub", stop, loop.index)), stride)
+        body.yields[:0] = again, build.binary("add", loop.index, step)
+    body.args.insert(0, Value(again.type))
+    test = Block([Value(arg.type) for arg in body.args])
+    test.yields = test.args[:1]
+    results = Value(again.type), Value(start.type), *loop.results
+    return ir.While((enters, start, *loop.inits), test, body, results=results, span=loop.span)
 
 
 def _spelled_out(build: Builder, op: Op) -> Value | None:

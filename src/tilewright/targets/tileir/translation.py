@@ -8,7 +8,7 @@ load or a barrier orders everything, and then there is a single chain.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir
@@ -221,11 +221,11 @@ class Translation:
                 self._break_unless(again, [*args[:count], *tokens])
                 emit("Continue", run(op.body, args[:count], tokens))
         else:
-            return self._finish(self._for(op, types, before, run), touched)
-        return self._finish(nested.done(), touched)
-
-    def _finish(self, results: Sequence[Handle], touched: Sequence[int]) -> Sequence[Handle]:
-        count = len(results) - len(touched)
+            bounds, is_unsigned = self._get([op.start, op.stop, op.step]), not op.index.dtype.is_signed
+            nested = emit("For", types, *bounds, self._get(op.inits) + before, is_unsigned)
+            with nested.new_block([code.type(op.index.type), *types]) as args:
+                emit("Continue", run(op.body, args[: count + 1], args[count + 1 :]))
+        results = nested.done()
         self.tokens.update(zip(touched, results[count:], strict=True))
         return results[:count]
 
@@ -236,27 +236,6 @@ class Translation:
         with nested.new_block([]):
             self.emit("Break", results)
         nested.done()
-
-    def _for(
-        self, op: ir.For, types: list[Handle], tokens: list[Handle], run: Callable[..., list[Handle]]
-    ) -> Sequence[Handle]:
-        code, emit, type, split = self.code, self.emit, op.index.type, 1 + len(op.inits)
-        (start, stop, step), inits = self._get([op.start, op.stop, op.step]), self._get(op.inits) + tokens
-        if (constant(op.step) or 0) > 0:
-            nested = emit("For", types, start, stop, step, inits, not op.index.dtype.is_signed)
-            with nested.new_block([code.type(type), *types]) as args:
-                emit("Continue", run(op.body, args[:split], args[split:]))
-            return nested.done()
-        # Tile IR's own loop only counts up.
-        zero, flag = code.constant(0, type), Type(ir.i1)
-        nested = emit("Loop", types, [start, *inits])
-        with nested.new_block([code.type(type), *types]) as args:
-            up = emit("AndI", flag, code.compare("gt", type, step, zero), code.compare("lt", type, args[0], stop))
-            down = emit("AndI", flag, code.compare("lt", type, step, zero), code.compare("gt", type, args[0], stop))
-            self._break_unless(emit("OrI", flag, up, down), args[1:])
-            following = run(op.body, args[:split], args[split:])
-            emit("Continue", [emit("AddI", type, args[0], step, code.wraps), *following])
-        return nested.done()
 
     def _combining(self, op: ir.Combining) -> Sequence[Handle]:
         """Tile IR wants an identity. Where we know none, each element brings a flag, and the identity lacks it."""

@@ -55,6 +55,7 @@ class ViewStore(ir.Access):
     value: Value
 
 
+# Set apart from the declarations, which would offer them to the parser.
 View.mnemonic, ViewLoad.mnemonic, ViewStore.mnemonic = "view", "view_load", "view_store"
 
 
@@ -67,11 +68,16 @@ class _Walk(NamedTuple):
     end: Polynomial | None
 
 
+def _fill(load: ir.BoxLoad) -> float | None:
+    """What dead elements get, if it is one number."""
+    return constant(scalar_behind(load.other) or load.other) if load.other else 0
+
+
 def _padding(box: ir.BoxAccess) -> str | None:
     """The name in Tile IR of what a load gives past its bounds."""
     if not isinstance(box, ir.BoxLoad) or not any(box.upper):
         return "Missing"
-    fill = constant(scalar_behind(box.other) or box.other) if box.other else 0
+    fill = _fill(box)
     if fill == 0 and math.copysign(1, fill) > 0:
         return "Zero"
     has_infinities = box.pointer.pointee.is_float and box.pointer.pointee.bits > 8
@@ -92,8 +98,7 @@ def _nothing_live(box: ir.BoxAccess) -> Op | None:
     """What an access comes to if its box is empty."""
     if not isinstance(box, ir.BoxLoad):
         return None
-    fill = constant(scalar_behind(box.other) or box.other) if box.other else 0
-    number = float(fill or 0) if box.result.dtype.is_float else 0
+    number = float(_fill(box) or 0) if box.result.dtype.is_float else 0
     return ir.Const(number, box.result.type, results=box.results, span=box.span)
 
 
