@@ -17,9 +17,8 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "target" in metafunc.fixturenames and not any(
-        "target" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
-    ):
+    names_its_own = any("target" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "target" in metafunc.fixturenames and not names_its_own:
         metafunc.parametrize("target", metafunc.config.getoption("targets").split(","), indirect=True)
 
 

@@ -1,28 +1,17 @@
 """The kernels of the speed comparison on small inputs, for Tilewright or for Triton to compile."""
 
-import ast
-import functools
 import math
-import pathlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from support.sources import load
+from support.arrays import normal
+from support.yardstick import yardstick
 
 from tilewright.simulator import Region
 from tilewright.simulator.amd import run_amdgcn
 
 PROCESSORS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
-
-
-@functools.cache
-def kernels(package="tilewright"):
-    """Only the kernels of that file: the rest of it needs PyTorch."""
-    source = (pathlib.Path(__file__).parents[2] / "benchmarks/kernels.py").read_text()
-    functions = [node for node in ast.parse(source).body if getattr(node, "decorator_list", None)]
-    header = f"import {package} as triton\nimport {package}.language as tl\nTile = tl.tensor\n"
-    return load(header + "\n".join(map(ast.unparse, functions)))
 
 
 class Workload(NamedTuple):
@@ -39,7 +28,7 @@ class Workload(NamedTuple):
         return np.abs(self.output - expected).max() / np.abs(expected).max()
 
     def launch(self, target, **options):
-        kernel = kernels()[self.kernel]
+        kernel = getattr(yardstick(), self.kernel)
         return kernel[self.grid](*self.arguments, **self.constants, **options, target=target)
 
     def parameters(self):
@@ -58,13 +47,9 @@ class Workload(NamedTuple):
         return self.error()
 
 
-def normal(dtype, *shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
-
-
 def matmul(shape=(136, 144, 80), tile=(128, 128, 32), dtype=np.float16, result=np.float32, transposed=False):
     m, n, k = shape
-    a, b = ((4 * normal(float, *extents, seed=at)).astype(dtype) for at, extents in enumerate([(m, k), (n, k)]))
+    a, b = ((4 * normal(extents, float, seed=at)).astype(dtype) for at, extents in enumerate([(m, k), (n, k)]))
     b, c = b.T if transposed else b.T.copy(), np.zeros((m, n), result)
     arguments = a, b, c, m, n, k, k, 1, *((1, k) if transposed else (n, 1)), n, 1
     grid, constants = (-(-m // tile[0]) * -(-n // tile[1]),), dict(zip(("TM", "TN", "TK"), tile, strict=True))
@@ -73,7 +58,7 @@ def matmul(shape=(136, 144, 80), tile=(128, 128, 32), dtype=np.float16, result=n
 
 
 def attention(length=256, head=64, tile=(128, 64)):
-    q, k, v, out = (normal(np.float16, length, head, seed=seed) for seed in range(4))
+    q, k, v, out = (normal((length, head), np.float16, seed) for seed in range(4))
 
     def expected():
         weights = np.tril(np.exp(q.astype(float) @ k.astype(float).T / math.sqrt(head)))
@@ -85,7 +70,7 @@ def attention(length=256, head=64, tile=(128, 64)):
 
 
 def softmax(columns=781):
-    x, out = normal(np.float32, 3, columns), np.zeros((3, columns), np.float32)
+    x, out = normal((3, columns)), np.zeros((3, columns), np.float32)
 
     def expected():
         return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)

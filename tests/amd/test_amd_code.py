@@ -9,7 +9,8 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
-from amd_workloads import PROCESSORS, attention, matmul, normal, softmax
+from amd_workloads import PROCESSORS, attention, matmul, softmax
+from support.arrays import normal
 
 import tilewright as tw
 import tilewright.language as tl
@@ -129,7 +130,7 @@ INSTRUCTIONS = [
 
 
 def small_integers(dtype, *shape):
-    numbers = np.round(3 * normal(float, *shape, seed=shape[0]))
+    numbers = np.round(3 * normal(shape, float, seed=shape[0]))
     return (abs(numbers) * 30 % 256 if dtype == "u1" else numbers).astype(dtype)
 
 

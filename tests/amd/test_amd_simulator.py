@@ -7,7 +7,8 @@ import tempfile
 import ml_dtypes
 import numpy as np
 import pytest
-from amd_workloads import PROCESSORS, attention, kernels, matmul, softmax
+from amd_workloads import PROCESSORS, attention, matmul, softmax
+from support.yardstick import yardstick
 
 import tilewright as tw
 import tilewright.language as tl
@@ -21,7 +22,7 @@ _TYPES |= {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 def by_triton(workload, processor, **options):
     """Triton's assembly, and a function that simulates some assembly in its place and gives the error."""
     triton = pytest.importorskip("triton")
-    kernel, constants, attributes = kernels("triton")[workload.kernel], dict(workload.constants), {}
+    kernel, constants, attributes = getattr(yardstick("triton"), workload.kernel), dict(workload.constants), {}
     signature, lanes = dict.fromkeys(kernel.arg_names, "constexpr"), 64 if processor.startswith("gfx9") else 32
     for at, (name, x) in enumerate(zip(kernel.arg_names, workload.arguments, strict=False)):
         if isinstance(x, np.ndarray):

@@ -189,7 +189,6 @@ def rearrange(w, x):
 # ---- Matrix products
 
 DOT_TYPES = ["float16"] * 8 + ["bfloat16"] * 3 + ["float32"] * 3 + ["int8", "int8", "float8e4nv", "float8e5", "float64"]
-FP8_SUM_LIMIT = 2048  # Hopper's tensor cores keep few bits of a sum of fp8 products
 
 
 def operand(w, axes, dtype, bound):
@@ -235,7 +234,7 @@ def dot(w, x):
     shape = (*batch, columns, extent) if on_left else (*batch, extent, rows)
     if math.prod(batch) * extent * max(rows, columns) > MAX_ELEMENTS or math.prod(x.shape) * bits(dtype) > 2**18:
         return None
-    bound = 2 if "float8" in dtype else 7
+    bound = 2 if "float8" in dtype else 7  # Hopper's tensor cores keep few bits of a sum of fp8 products
     other = w.take(lambda value: value.shape == shape) if w.chance(0.3) else None
     other = other.arithmetic().tame(bound).to(dtype) if other else operand(w, axes_for(w, shape), dtype, min(bound, 3))
     own = x.arithmetic().tame(bound).to(dtype)

@@ -31,11 +31,8 @@ def _drop_unused(case):
         count = len(kept)
         for _, line in _places(case):
             has_effect = "atomic_" in line.text or not (_assigned(line) or line.blocks)
-            if (
-                has_effect
-                or _assigned(line) in needed
-                or any(inner in kept for block in line.blocks for inner in block)
-            ):
+            holds_kept = any(inner in kept for block in line.blocks for inner in block)
+            if has_effect or holds_kept or _assigned(line) in needed:
                 kept.add(line)
                 needed |= words(line.text)
         if len(kept) == count:
@@ -63,9 +60,8 @@ def _unwrap(case, block, line):
     if line.blocks:
         counter = re.match(r"for (\w+) ", line.text)
         place = block.index(line)
-        block[place : place + 1] = (
-            [Line(f"{counter[1]} = 0")] * bool(counter) + line.blocks[0] if counter else line.blocks[0]
-        )
+        first_trip = [Line(f"{counter[1]} = 0")] if counter else []
+        block[place : place + 1] = first_trip + line.blocks[0]
 
 
 def _replace(choice):

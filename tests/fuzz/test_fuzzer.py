@@ -11,13 +11,16 @@ from tilewright.passes import rewrites
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_targets_agree(target, seed):
-    text = generate(seed).text()
+def test_targets_agree_with_the_interpreter(pytestconfig, seed):
+    text, too_large = generate(seed).text(), []
     want = execute(text, ORACLE)  # also shows that the kernel is legal: in bounds, and free of races
-    try:
-        assert difference(execute(text, target), want) is None, text
-    except OutOfResources as error:
-        pytest.skip(str(error))
+    for target in pytestconfig.getoption("targets").split(","):
+        try:
+            assert target == ORACLE or difference(execute(text, target), want) is None, f"on {target}:\n{text}"
+        except OutOfResources as error:
+            too_large.append(f"on {target}: {error}")
+    if too_large:
+        pytest.skip("; ".join(too_large))
 
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch, tmp_path):

@@ -1,24 +1,20 @@
-"""The kernels of the speed comparison, with their imports pointing at Tilewright."""
+"""The kernels of the speed comparison, for Tilewright or for Triton to compile."""
 
+import ast
 import functools
-import importlib.util
+import importlib
 import pathlib
-import re
-import tempfile
+import types
 
-import pytest
+SOURCE = pathlib.Path(__file__).parents[2] / "benchmarks/kernels.py"
 
 
 @functools.cache
-def yardstick():
-    pytest.importorskip("torch")
-    source = (pathlib.Path(__file__).parents[2] / "benchmarks/kernels.py").read_text()
-    source = re.sub(r"^import triton$", "import tilewright as triton", source, flags=re.M)
-    folder = tempfile.TemporaryDirectory()
-    copy = pathlib.Path(folder.name, "kernels.py")
-    copy.write_text(re.sub(r"^import triton\.", "import tilewright.", source, flags=re.M))
-    spec = importlib.util.spec_from_file_location("our_yardstick", copy)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.folder = folder  # kernels read their source when first compiled
+def yardstick(package="tilewright"):
+    """Only the kernels of that file: the rest of it needs PyTorch."""
+    tree, module = ast.parse(SOURCE.read_text()), types.ModuleType("yardstick")
+    tree.body = [node for node in tree.body if getattr(node, "decorator_list", None)]
+    module.triton, module.tl = map(importlib.import_module, (package, f"{package}.language"))
+    module.Tile = module.tl.tensor
+    exec(compile(tree, SOURCE, "exec"), vars(module))
     return module

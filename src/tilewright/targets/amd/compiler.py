@@ -130,7 +130,7 @@ def _write_module(plan: Plan, facts: GpuTarget, processor: Processor, options: O
     run_programs(Threads(gpu, locations, plan.consumer, params, gpu.thread_id()), plan)
     declared += [str(gpu.log)] * bool(gpu.messages)
 
-    attributes = [f'"amdgpu-no-{input}"' for input in _UNUSED]
+    attributes = [f'"amdgpu-no-{unused}"' for unused in _UNUSED]
     attributes += [f'"amdgpu-flat-work-group-size"="{threads},{threads}"', '"uniform-work-group-size"="true"']
     attributes.append('"amdgpu-agpr-alloc"="0"')  # given accumulation registers, LLVM moves the sums about on each trip
     if options.waves_per_eu:

@@ -20,7 +20,7 @@ _XOR_IN_ROW = {1: [0b10_11_00_01], 2: [0b01_00_11_10], 4: [_HALF_ROW_MIRROR, 0b0
 
 
 class Amd(PortableInstructions):
-    scopes = {"cta": 'syncscope("workgroup")', "gpu": 'syncscope("agent")', "sys": ""}  # noqa: RUF012
+    scopes = {"cta": 'syncscope("workgroup")', "gpu": 'syncscope("agent")', "sys": ""}
     # Without these promises, which hold for memory from hipMalloc, LLVM turns many atomics into loops.
     on_the_device = "".join(
         f", !amdgpu.{promise} !{{}}"
