@@ -9,6 +9,7 @@ layout that is demanded; only a pinned one is converted, and as late as possible
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -81,6 +82,11 @@ class _Assignment:
             if isinstance(op, ir.BoxStore):
                 self.widest_stored[op.shape] = max(self.widest_stored[op.shape], op.value.dtype.size)
             self.by_rows |= isinstance(op, Mma) and op.a is not None
+        # A tile that must settle without an opinion, such as a carried count, does best to follow the loads.
+        self.usual: dict[ir.Shape, Preference | None] = {}
+        for op in kernel.walk():
+            if isinstance(op, ir.BoxLoad) and not self.is_broadcast(op) and (own := self.coalesced(op)).weight:
+                self.usual[op.shape] = _strongest([self.usual.get(op.shape), own._replace(weight=ARBITRARY)])
 
     def blocked(self, shape: ir.Shape, axis: int = -1, run: int = 4) -> Layout:
         run = min(run, max(axes_of(shape).size // (self.lanes * self.warps), 1))  # short runs before idle threads
@@ -91,7 +97,8 @@ class _Assignment:
 
     def settled(self, values: Sequence[Value]) -> Preference:
         """The strongest preference of some tiles of one shape, pinned."""
-        found = self.best(values) or Preference(True, ARBITRARY, self.blocked(values[0].shape))
+        shape = values[0].shape
+        found = self.best(values) or self.usual.get(shape) or Preference(True, ARBITRARY, self.blocked(shape))
         return found._replace(pinned=True)
 
     def coalesced(self, box: ir.BoxAccess) -> Preference:
@@ -108,6 +115,16 @@ class _Assignment:
                 box.shape, axis, min(run, WIDEST // max(box.pointer.pointee.size, self.widest_stored[box.shape]))
             ),
         )
+
+    def is_broadcast(self, load: ir.BoxLoad) -> bool:
+        """Does it repeat a few elements many times? Then it is cheap in any layout."""
+        extents = axes_of(load.shape).extents
+        repeats = math.prod(
+            min(self.runs.along(load.pointer, axis).constancy, extent)
+            for axis, extent in enumerate(extents)
+            if load.strides[axis] is None
+        )
+        return repeats > 1 and math.prod(extents) // repeats <= self.lanes * self.warps
 
     # ---- Forwards: preferences
 
@@ -190,7 +207,7 @@ class _Assignment:
         return held if layout.copies else coalesced
 
     def inherited(self, op: ir.Op) -> Preference | None:
-        if isinstance(op, ir.BoxLoad):
+        if isinstance(op, ir.BoxLoad) and not self.is_broadcast(op):
             own = self.coalesced(op)
             return own if own.weight else self.best([x for x in op.operands if x.shape == op.shape]) or own
         if isinstance(op, ir.Elementwise):

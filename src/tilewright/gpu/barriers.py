@@ -23,6 +23,7 @@ class SharedAccess(NamedTuple):
     start: int
     end: int
     writes: bool
+    moves_on: bool = False  # to another slot in the next trip
 
 
 class GlobalAccess(NamedTuple):
@@ -44,7 +45,7 @@ def insert_barriers(kernel: ir.Kernel, layouts: Layouts, scratch: dict[ir.Op, Sc
 
 
 def _shared_only(pending: Pending) -> Pending:
-    return frozenset(access for access in pending if isinstance(access, SharedAccess))
+    return frozenset(access for access in pending if isinstance(access, SharedAccess) and not access.moves_on)
 
 
 def _past_barrier(pending: Pending) -> Pending:
@@ -116,6 +117,8 @@ class _Hazards:
             return NOTHING if isinstance(op, Sync) and op.drain else _past_barrier(pending)
         buffers = [view.buffer for view in views_of(op) if not isinstance(view.buffer, Channel)]
         shared = [_touching(buffer, isinstance(op, SharedStore | CopyIn)) for buffer in buffers]
+        if isinstance(op, SharedStore) and op.slot:
+            shared = [access._replace(moves_on=True) for access in shared]
         scratch = self.scratch.get(op)
         if scratch:
             shared.append(_touching(scratch.buffer, True))

@@ -107,6 +107,7 @@ class Convert(Op):
 class SharedStore(Op):
     value: Value
     view: View
+    slot: Value | None = None  # differs in each trip of the loop around it
 
 
 @op("shared_load", Effect.READ)

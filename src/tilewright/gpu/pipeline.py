@@ -17,6 +17,7 @@ from tilewright.gpu.dots import legalise_dots
 from tilewright.gpu.operands import place_operands
 from tilewright.gpu.ops import Channel, CopyIn
 from tilewright.gpu.schedule import pairs, roles
+from tilewright.gpu.schedule.batches import Batch, plan_batches
 from tilewright.gpu.schedule.loads import Loads
 from tilewright.gpu.schedule.masks import skip_idle_masks
 from tilewright.gpu.schedule.order import Order, choose_order
@@ -48,6 +49,7 @@ class Role:
     runs: Runs
     layouts: Layouts
     scratch: dict[ir.Op, Scratch] = dataclasses.field(default_factory=dict)
+    batches: dict[ir.Op, Batch] = dataclasses.field(default_factory=dict)
 
     @property
     def is_scalar(self) -> bool:
@@ -109,13 +111,21 @@ class _Planner:
         return plan
 
     def without_dots(self, kernel: ir.Kernel, wanted: int) -> Plan:
-        target, resident = self.target, 0
-        if resources.largest_tile(kernel) > resources.LARGEST_HELD_TILE and stream_long_tiles(kernel):
+        if resources.largest_tile(kernel) > resources.LARGEST_HELD_TILE and (plan := self.streamed(kernel)):
+            return plan
+        return self.place(kernel, resources.warps_for_tiles(kernel, self.target, wanted))
+
+    def streamed(self, original: ir.Kernel) -> Plan | None:
+        blocks = min(STREAMING_BLOCKS, self.options.most_resident)
+        share = rings.share_of(self.limit, blocks)
+        for room in (share, 0):  # rows are kept in shared memory unless that would cost a block
+            if not stream_long_tiles(kernel := original.clone(), room):
+                original.remarks = kernel.remarks
+                return None
             self.run("streamed", kernel, simplify, hoist_invariants, remove_dead_code)
-            warps, resident = STREAMING_THREADS // target.lanes, min(STREAMING_BLOCKS, self.options.most_resident)
-        else:
-            warps = resources.warps_for_tiles(kernel, target, wanted)
-        return dataclasses.replace(self.place(kernel, warps), resident_blocks=resident)
+            if (plan := self.place(kernel, STREAMING_THREADS // self.target.lanes)).shared_bytes <= share:
+                break
+        return dataclasses.replace(plan, resident_blocks=blocks)
 
     def with_dots(self, kernel: ir.Kernel, wanted: int) -> Plan:
         target, warps = self.target, resources.warps_for_dots(kernel, self.target, wanted)
@@ -207,6 +217,7 @@ class _Planner:
             if (shared_bytes := allocate(kernel, role.scratch, 0)) <= self.limit:
                 break
         self.finish("placed", role, repeats=False)
+        role.batches = plan_batches(kernel, role.layouts, role.scratch)
         return Plan(role, shared_bytes)
 
     def finish(self, name: str, role: Role, repeats: bool) -> None:

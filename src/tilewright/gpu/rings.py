@@ -12,6 +12,11 @@ BARRIER_BYTES = 2 * 8 * DEEPEST  # of one channel
 RESERVED = 1024  # bytes that the system takes for each resident block
 
 
+def share_of(limit: int, blocks: int) -> int:
+    """The shared memory that each of so many blocks on one multiprocessor can have."""
+    return (limit + RESERVED) // blocks - RESERVED
+
+
 def place_barriers(channels: Sequence[Channel]) -> int:
     for at, channel in enumerate(channels):
         channel.barriers = at * BARRIER_BYTES
@@ -35,10 +40,7 @@ class Rings:
         A lone group of consumers leaves the tensor cores idle whenever it does anything else, so for it a second block
         is worth more than the stages that were asked for.
         """
-        room, buffers = (
-            (limit + RESERVED) // blocks - RESERVED - self.start,
-            [self.staging, *self.others, *self.looping],
-        )
+        room, buffers = share_of(limit, blocks) - self.start, [self.staging, *self.others, *self.looping]
         for buffer in buffers:
             buffer.depth = 2 if buffer in self.looping else 1
 
@@ -58,13 +60,9 @@ class Rings:
         grow([self.staging], self.pieces)
         grow(self.others, 2)
         grow(self.looping, DEEPEST)
-        wanted = (
-            2
-            if blocks == 1
-            else min(fewest, self.stages)
-            if lone_group and (blocks == 2 or fewest == 2)
-            else self.stages
-        )
+        wanted = 2 if blocks == 1 else self.stages
+        if lone_group and (blocks == 2 or fewest == 2):
+            wanted = min(fewest, wanted)
         return spare() >= 0 and all(ring.depth >= wanted for ring in self.looping)
 
     def place(self, limit: int) -> tuple[int, int]:

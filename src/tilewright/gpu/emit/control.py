@@ -9,6 +9,7 @@ from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, to_words
 from tilewright.gpu.ops import Acquire, Mma, Sync
+from tilewright.gpu.schedule.batches import Batch
 from tilewright.ir import Value
 from tilewright.llvm.emitter import Reg
 
@@ -48,6 +49,10 @@ def _if(t: Threads, op: ir.If) -> None:
 @lowers(ir.For)
 def _for(t: Threads, op: ir.For) -> None:
     out, (start, stop, step) = t.out, map(t.scalar, (op.start, op.stop, op.step))
+    state = [Reg(out, start.type, start.ref), *_flatten(t, op.results, [t.tiles[init] for init in op.inits])]
+    if batch := t.role.batches.get(op):
+        start, *carried = _run_batches(t, op, batch, state)
+        state = [Reg(out, start.type, start.ref), *carried]
     low, high = t.runs.ranges.of(op.step)
     rises = t.true if low >= 0 else ~t.true if high <= 0 else out.icmp("sgt", step, 0)
     less = "slt" if op.step.dtype.is_signed else "ult"
@@ -60,10 +65,39 @@ def _for(t: Threads, op: ir.For) -> None:
         left, stride = out.select(rises, stop - index, index - stop), out.select(rises, step, out.like(step, 0) - step)
         return out.icmp("ugt", left, stride), [index + step, *following]
 
-    heavy = any(isinstance(inner, Mma | Acquire) for inner in op.body.walk())
-    inits = [Reg(out, start.type, start.ref), *_flatten(t, op.results, [t.tiles[init] for init in op.inits])]
-    final = out.repeat(enter, inits, trip, NO_UNROLLING if heavy else "")
-    t.tiles.update(zip(op.results, _unflatten(t, op.results, final[1:]), strict=True))
+    if enter.number != 0:
+        is_heavy = batch or any(isinstance(inner, Mma | Acquire) for inner in op.body.walk())
+        state = out.repeat(enter, state, trip, NO_UNROLLING if is_heavy else "")
+    t.tiles.update(zip(op.results, _unflatten(t, op.results, state[1:]), strict=True))
+
+
+def _run_batches(t: Threads, op: ir.For, batch: Batch, state: list[Reg]) -> list[Reg]:
+    """Runs as many whole batches as there are. The state is the index and the carried values."""
+    out, (start, stop, step) = t.out, map(t.scalar, (op.start, op.stop, op.step))
+    early, span = ir.Block(op.body.args, batch.early), step * batch.trips
+    late = ir.Block(op.body.args, [each for each in op.body.ops if each not in batch.early], op.body.yields)
+    made_early = [result for each in batch.early for result in each.results]
+    made_late = {result for each in late.ops for result in each.results}
+
+    def one_batch(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+        indices = [state[0] + step * trip for trip in range(batch.trips + 1)]
+        ahead = carried = _unflatten(t, op.results, state[1:])
+        fetched = []
+        for index in indices[:-1]:
+            t.run(early, [{0: index}, *ahead])
+            fetched.append({value: t.tiles[value] for value in made_early})
+            # What is not known yet is of no use to the loads, so its old value can stand in.
+            ahead = [old if new in made_late else t.tiles[new] for new, old in zip(op.body.yields, ahead, strict=True)]
+        for index, tiles in zip(indices, fetched, strict=False):
+            t.tiles.update(tiles)
+            carried = t.run(late, [{0: index}, *carried])
+        return out.icmp("uge", stop - indices[-1], span), [indices[-1], *_flatten(t, op.results, carried)]
+
+    enter = out.icmp("slt" if op.step.dtype.is_signed else "ult", start, stop) & out.icmp("uge", stop - start, span)
+    index, *carried = out.repeat(enter, state, one_batch, NO_UNROLLING)
+    if start.number is not None and stop.number is not None and span.number:
+        index = stop - (stop.number - start.number) % span.number
+    return [index, *carried]
 
 
 @lowers(ir.While)

@@ -68,8 +68,15 @@ class _Box:
             if upper is None:
                 live &= t.is_real(self.layout, register, [axis])
             elif not (skip_end and axis == self.axis):
-                live &= t.out.icmp("sgt", self.room(upper, axis), at + (run - 1 if axis == self.axis else 0))
+                live &= self.is_below(upper, axis, at + (run - 1 if axis == self.axis else 0))
         return live
+
+    def is_below(self, bound: ir.Value, axis: int, at: int) -> Reg:
+        """A constant bound, as in a row of 768 in a tile of 1024, settles this for most registers in every thread."""
+        low, high = self.t.runs.ranges.of(bound)
+        if at >= high or at + self.t.reach(self.layout, axis) < low:
+            return self.t.out.const("i1", at < high)
+        return self.t.out.icmp("sgt", self.room(bound, axis), at)
 
     def is_ragged(self, run: int) -> Reg:
         """Might a bound fall inside one of this thread's runs? That run is then done element by element."""

@@ -126,8 +126,10 @@ def _shared_load(t: Threads, op: SharedLoad) -> None:
 
 @lowers(SharedStore)
 def _shared_store(t: Threads, op: SharedStore) -> None:
-    write_shared(t, Place(t.address(op.view.buffer) + op.view.offset, op.view.layout), t.layout(op), t.tiles[op.value])
-    t.gpu.publish_operand()
+    place = Place(t.address(op.view.buffer, op.slot) + op.view.offset, op.view.layout)
+    write_shared(t, place, t.layout(op), t.tiles[op.value])
+    if op.slot is None:  # tiles that are kept in slots are no operands
+        t.gpu.publish_operand()
 
 
 def _pooled(t: Threads, tile: Tile, source: Layout, target: Layout) -> Tile:

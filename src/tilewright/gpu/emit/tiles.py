@@ -47,6 +47,8 @@ def _elementwise(t: Threads, op: ir.Elementwise) -> None:
     if isinstance(op, ir.Binary) and op.fn in ("div", "rem") and op.a.dtype.is_signed:
         is_unsigned = min(t.runs.ranges.of(op.a)[0], t.runs.ranges.of(op.b)[0]) >= 0
         apply = functools.partial(_divide_unsigned, t) if is_unsigned else apply  # which is much cheaper
+    if isinstance(op, ir.Binary) and op.fn in ("min", "max") and all(_is_needlessly_wide(t, x) for x in op.operands):
+        apply = functools.partial(_in_one_word, t)
     if isinstance(op, ir.Cast) and _is_small_integer(t, op):
         added = 0
         if isinstance(source := op.x.op, ir.Binary) and source.fn == "add" and op.x.dtype.bits >= 16:
@@ -68,6 +70,15 @@ def _elementwise(t: Threads, op: ir.Elementwise) -> None:
 
 def _divide_unsigned(t: Threads, op: ir.Binary, args: Sequence[Reg]) -> Reg:
     return t.arithmetic.divide(op.fn, ir.integer_type(op.a.dtype.bits, signed=False), *args)
+
+
+def _is_needlessly_wide(t: Threads, value: ir.Value) -> bool:
+    """Bounds are worked out in 64 bits so that they cannot wrap, though they seldom could."""
+    return value.element is ir.i64 and max(map(abs, t.runs.ranges.of(value))) <= ir.i32.highest
+
+
+def _in_one_word(t: Threads, op: ir.Binary, args: Sequence[Reg]) -> Reg:
+    return t.out.resize(t.arithmetic.binary(op.fn, ir.i32, *(t.out.resize(x, 32) for x in args)), 64, signed=True)
 
 
 def _is_small_integer(t: Threads, op: ir.Cast) -> bool:

@@ -1,7 +1,8 @@
 """Runs tiles that are too long for registers in chunks.
 
 Each reduction along the long axis, and each store, becomes a loop over chunks that computes its input afresh. A softmax
-thus reads its row three times, but only the first from DRAM, and nothing is spilled.
+thus makes three passes over its row, and nothing is spilled. The first pass keeps the chunks that fit in shared memory,
+and the others are read again from the cache.
 
 Chunks need not start where the tile does. If a row's address is not aligned, they start a few elements before it, so
 that all but the first and last chunk use wide accesses without masks.
@@ -10,6 +11,8 @@ that all but the first and last chunk use wide accesses without masks.
 from __future__ import annotations
 
 import math
+from collections import Counter
+from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis import polynomial
@@ -17,9 +20,9 @@ from tilewright.analysis.effects import Aliasing
 from tilewright.analysis.polynomial import Polynomial, Polynomials
 from tilewright.analysis.ranges import constant
 from tilewright.analysis.runs import analyse_runs
-from tilewright.gpu.ops import Touch
+from tilewright.gpu.ops import Buffer, SharedLoad, SharedStore, Touch, View
 from tilewright.gpu.scratch import neutral_element
-from tilewright.gpu.shared_layout import WIDEST
+from tilewright.gpu.shared_layout import WIDEST, panels
 from tilewright.ir import Builder, Effect, Value
 
 Sink = ir.Reduce | ir.BoxStore
@@ -29,7 +32,7 @@ STREAMING_THREADS, STREAMING_BLOCKS = 512, 2
 CHUNK_ELEMENTS = 16 * STREAMING_THREADS
 
 
-def stream_long_tiles(kernel: ir.Kernel) -> bool:
+def stream_long_tiles(kernel: ir.Kernel, room: int) -> bool:
     """Chunks the longest axis of the largest tile, if everything that has that axis allows it."""
     tiles = [result for op in kernel.walk() for result in op.results if result.shape]
     largest = max(tiles, key=lambda tile: tile.type.numel)
@@ -39,9 +42,18 @@ def stream_long_tiles(kernel: ir.Kernel) -> bool:
     if reason := streamer.obstacle(kernel.body) if chunk > 1 else "its other axes are too long as well":
         kernel.remark(largest.op, "registers", f"{largest.type} is held whole, not in chunks: {reason}", declined=True)
         return False
+    streamer.choose_kept(room)
     streamer.rewrite(kernel.body)
     kernel.remark(largest.op, "registers", f"{largest.type} is too long for registers, and runs in chunks of {chunk}")
     return True
+
+
+class _Chunk(NamedTuple):
+    start: Value  # its first index, which is negative if it starts early
+    slot: Value
+    aligned: list[ir.BoxAccess]
+    lead: Value | None  # the pointer that decides how early
+    at_edge: bool
 
 
 class _Streamer:
@@ -52,6 +64,8 @@ class _Streamer:
         self.effectful = [op for op in self.position if op.effects & (Effect.WRITE | Effect.ORDER)]
         self.params = kernel.params
         self.renamed: dict[Value, Value] = {}
+        self.kept: dict[ir.Op, View] = {}  # for the loads that several passes need
+        self.filled: dict[ir.Op, Value | None] = {}  # those that a pass has kept, with the pointer that it aligned
 
     def is_long(self, value: Value) -> bool:
         return self.extent in value.shape
@@ -112,6 +126,15 @@ class _Streamer:
                     return False
         return True
 
+    def choose_kept(self, room: int) -> None:
+        sinks = [op for op in self.position if isinstance(op, Sink) and self.is_sink(op)]
+        needs = Counter(op for sink in sinks for op in self.cone([sink]) if isinstance(op, ir.BoxLoad))
+        rows = [load for load, count in needs.items() if count > 1 and self.is_row(load)]
+        layouts = [panels(self.short(x.shape), x.result.element.size, x.shape.index(self.extent)) for x in rows]
+        depth = min(room // max(sum(layout.size for layout in layouts), 1), self.extent // self.chunk + 1)
+        if depth:
+            self.kept = {x: View(Buffer(layout.size, depth), layout) for x, layout in zip(rows, layouts, strict=True)}
+
     def rewrite(self, block: ir.Block) -> None:
         build, ops, block.ops = Builder(block), block.ops, []
         waiting: list[Sink] = []  # reductions that can share one pass
@@ -151,6 +174,7 @@ class _Streamer:
         reductions = [sink for sink in sinks if isinstance(sink, ir.Reduce)]
         accesses = [op for op in ops if isinstance(op, ir.BoxAccess)]
         early, aligned = self.misalignment(build, accesses)
+        lead = aligned[0].pointer if aligned else None
         first, end = build.const(0, ir.i32), build.const(self.extent, ir.i32)
         stop = end
         for box in accesses:
@@ -162,15 +186,18 @@ class _Streamer:
             start = build.binary("sub", body.args[0], early)
             past = build.binary("add", start, self.chunk)
             inside = build.binary("and", build.compare("ge", start, first), build.compare("le", past, end))
+            slot = build.binary("shr", body.args[0], self.chunk.bit_length() - 1)
             sides = [ir.Block(), ir.Block()]
             for side, at_edge in zip(sides, (False, True), strict=True):
                 with build.inside(side):
-                    side.yields = self.one_chunk(build, ops, start, aligned, at_edge, body.args[1:])
+                    side.yields = self.one_chunk(build, ops, _Chunk(start, slot, aligned, lead, at_edge), body.args[1:])
             body.yields = list(build.emit(ir.If(inside, *sides)).results)
         bounds = build.const(0, ir.i32), build.binary("add", stop, early), build.const(self.chunk, ir.i32)
         loop = build.emit(ir.For(*bounds, tuple(inits), body, independent=True))
         for op, partial in zip(reductions, loop.results, strict=True):
             self.renamed[op.result] = build(ir.Reduce((partial,), op.axis, op.combine, span=op.span))
+        if len(reductions) == len(sinks):  # a pass that stores may stop early
+            self.filled = dict.fromkeys(self.kept.keys() & ops, lead) | self.filled
         sinks.clear()
 
     @staticmethod
@@ -203,15 +230,8 @@ class _Streamer:
             return polynomial.add(self.offset(pointer.op.pointer), self.polynomials.of(pointer.op.offset))
         return {(pointer,): 1}
 
-    def one_chunk(
-        self,
-        build: Builder,
-        ops: list[ir.Op],
-        start: Value,
-        aligned: list[ir.BoxAccess],
-        at_edge: bool,
-        sums: list[Value],
-    ) -> list[Value]:
+    def one_chunk(self, build: Builder, ops: list[ir.Op], chunk: _Chunk, sums: list[Value]) -> list[Value]:
+        start, _, aligned, _, at_edge = chunk
         chunks: dict[Value, Value] = {}
         following: list[Value] = []
         indices = build.binary("add", build(ir.Arange(self.chunk)), build.broadcast(start, (self.chunk,)))
@@ -237,8 +257,25 @@ class _Streamer:
                 op.shape = self.short(op.shape)
             elif isinstance(op, ir.Const):
                 op.type = ir.Type(op.type.element, self.short(op.type.shape))
-            chunks.update(zip(original.results, build.emit(op).results, strict=True))
+            results = [self.load_kept(build, original, op, chunk)] if original in self.kept else build.emit(op).results
+            chunks.update(zip(original.results, results, strict=True))
         return following
+
+    def load_kept(self, build: Builder, original: ir.Op, load: ir.Op, chunk: _Chunk) -> Value:
+        view = self.kept[original]
+        fits, then, otherwise = build.compare("lt", chunk.slot, view.buffer.depth), ir.Block(), ir.Block()
+        if original not in self.filled:
+            tile = build(load)
+            with build.inside(then):
+                build.emit(SharedStore(tile, view, chunk.slot))
+            build.emit(ir.If(fits, then, otherwise))
+            return tile
+        if self.filled[original] is not chunk.lead:  # its chunks were cut elsewhere
+            return build(load)
+        for side, op in ((then, SharedLoad(chunk.slot, view, original.result.dtype)), (otherwise, load)):
+            with build.inside(side):
+                side.yields = [build(op)]
+        return build(ir.If(fits, then, otherwise))
 
     def move_box(self, build: Builder, box: ir.BoxAccess, start: Value, is_aligned: bool, at_edge: bool) -> None:
         axis = box.shape.index(self.extent)
