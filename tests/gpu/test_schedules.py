@@ -181,3 +181,38 @@ def test_a_thread_does_not_hold_a_whole_tile_for_a_small_part_of_it(kernel, want
     compiled = kernel[(1,)](x, out, target="sim:sm_80")
     assert out.tolist() == want
     assert compiled.asm["ptx"].count("ld.global") <= 32
+
+
+@tw.jit
+def count_and_sum(x, out, n, IN_PLACE: tl.constexpr):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 8)[None, :]
+    count, mean = tl.zeros((64, 8), tl.float32), tl.zeros((64, 8), tl.float32)
+    for first in range(0, n, 8):
+        tile = tl.load(x + rows + 64 * (first + columns))
+        count += 1
+        mean += (tile - mean) / count
+        if IN_PLACE:
+            tl.store(x + rows + 64 * (first + columns + 1), mean)
+    tl.store(out + rows, tl.sum(mean, 1, keep_dims=True))
+
+
+def test_a_running_mean_loads_ahead_and_keeps_its_layout():
+    compiled, remarks = planned(count_and_sum, *arrays(2), 800, False)
+    assert "the loads of 4 trips start together" in remarks
+    assert compiled.asm["ptx"].count("bar.sync") == 1
+
+
+def test_loads_do_not_pass_the_stores_of_earlier_trips():
+    assert "start together" not in planned(count_and_sum, *arrays(2), 800, True)[1]
+
+
+@tw.jit
+def long_softmax(x, out, n):
+    j = tl.arange(0, 65536)
+    row = tl.load(x + j, mask=j < n, other=-float("inf")).to(tl.float32)
+    weights = tl.exp(row - tl.max(row, 0))
+    tl.store(out + j, weights / tl.sum(weights, 0), mask=j < n)
+
+
+def test_a_long_row_is_kept_in_half_of_the_shared_memory():
+    assert 7 * 16384 < planned(long_softmax, *arrays(2), 50257)[0].metadata.shared < 113 * 1024

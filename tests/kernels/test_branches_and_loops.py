@@ -195,3 +195,26 @@ def test_printing(launch, capfd):
     ctypes.CDLL(None).fflush(None)
     lines = [" ".join(line.split()) for line in capfd.readouterr().out.splitlines()]
     assert sorted(lines) == [f"pid (0, 0, 0) idx ({k // 3}, {k % 3}) 100%d: {k - 2}" for k in range(6)]
+
+
+@tw.jit
+def weigh_in_turn(x, order, spare, out, start, stop):
+    """Reads what other threads have just stored, through a carried pointer and through loaded indices."""
+    j = tl.arange(0, 128)
+    tl.store(spare + 127 - j, j)
+    total, step, other_step = tl.zeros((128,), tl.int32), 128, 0
+    for first in range(start, stop, 128):
+        total = total * 3 + tl.load(x + j) + tl.load(spare + tl.load(order + first + j, mask=first + j < stop, other=0))
+        x += step
+        step, other_step = other_step, step
+    tl.store(out + j, total)
+
+
+@each("start,stop", [(0, 0), (640, 128), (0, 512), (128, 1300)])
+def test_trips_whose_loads_start_together(launch, start, stop):
+    x, order, out = whole((8, 128), np.int32), whole(1408, np.int32, 0, 127, seed=1), blank(128, np.int32)
+    launch(weigh_in_turn, 1, x, order, blank(128, np.int32), out, start, stop)
+    order[stop:], want = 0, np.zeros(128, np.int64)
+    for trip, first in enumerate(range(start, stop, 128)):
+        want = want * 3 + x[(trip + 1) // 2] + 127 - order[first : first + 128]
+    same(out, want)

@@ -33,6 +33,24 @@ def test_rows_that_start_anywhere(launch, dtype, columns, block, in_place):
 
 
 @tw.jit
+def distances_from_the_top(x, out, columns, FILL: tl.constexpr, BLOCK: tl.constexpr):
+    start, j = tl.program_id(0) * columns, tl.arange(0, BLOCK)
+    row = tl.load(x + start + j, mask=j < columns, other=FILL)
+    below = tl.max(row, 0) - row
+    tl.store(out + start + j, below + tl.sum(below, 0), mask=j < columns)
+
+
+@each("columns,fill", [(16384, 9), (16384, -1), (9001, 9), (32767, -1)])
+def test_padding_is_skipped_only_if_it_adds_nothing(launch, columns, fill):
+    """A fill of 9 is the maximum, and then at a distance of zero. One of -1 counts, in chunks that no pass has kept."""
+    x, out, rows = whole((2, columns), np.int32, 0, 5), blank((2, columns), np.int32), np.full((2, 32768), fill)
+    rows[:, :columns] = x
+    below = rows.max(1, keepdims=True) - rows
+    launch(distances_from_the_top, 2, x, out, columns, fill, 32768)
+    same(out, (below + below.sum(1, keepdims=True))[:, :columns])
+
+
+@tw.jit
 def shift_in_place(x, BLOCK: tl.constexpr):
     j = tl.arange(0, BLOCK)
     tl.store(x + j + 1, tl.load(x + j))

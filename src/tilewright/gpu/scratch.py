@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright import ir
+from tilewright.analysis.identities import identity_of
 from tilewright.analysis.runs import padded
 from tilewright.gpu.assign import Layouts
 from tilewright.gpu.indexing import to_source
@@ -53,22 +53,8 @@ def side_by_side(count: int, elements: Sequence[ir.Element]) -> list[int]:
 def combined_elements(op: ir.Combining) -> list[ir.Element]:
     """What is combined: the inputs, and a flag for "this is a real element" where padding cannot be made neutral."""
     extent = op.inputs[0].shape[op.axis]
-    harmless = neutral_element(op.simple_fn, op.inputs[0].element) is not None or (
-        isinstance(op, ir.Scan) and not op.reverse
-    )
+    harmless = identity_of(op) is not None or (isinstance(op, ir.Scan) and not op.reverse)
     return [x.element for x in op.inputs] + ([] if extent == padded(extent) or harmless else [ir.i1])
-
-
-def neutral_element(fn: str | None, element: ir.Element) -> float | None:
-    """What `fn` can be applied to without effect. The functions that have one are all commutative."""
-    if isinstance(element, ir.Pointer):
-        return None
-    floats = {"add": -0.0, "mul": 1.0, "min": math.nan, "max": math.nan, "min_nan": math.inf, "max_nan": -math.inf}
-    if element.is_float:
-        return floats.get(fn or "")
-    return {"add": 0, "mul": 1, "and": -1, "or": 0, "xor": 0, "min": element.highest, "max": element.lowest}.get(
-        fn or ""
-    )
 
 
 def is_told_to_all(op: ir.Op) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ir
+from tilewright.analysis.identities import identity_of
 from tilewright.gpu.emit.shared import Place, in_order, read_shared, write_shared
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.emit.words import from_words, to_words, word_types
 from tilewright.gpu.indexing import without_axis
 from tilewright.gpu.layout import Layout, bits_in, blocked
 from tilewright.gpu.reductions import plan_reduction
-from tilewright.gpu.scratch import combined_elements, neutral_element, side_by_side
+from tilewright.gpu.scratch import combined_elements, side_by_side
 from tilewright.gpu.shared_layout import plan_exchange
 from tilewright.llvm.emitter import Reg, bits_of
 
@@ -22,7 +23,7 @@ Items = dict[int, Item]  # by register
 class _Combiner:
     def __init__(self, t: Threads, op: ir.Combining) -> None:
         self.t, self.op, self.layout = t, op, t.layout(op)
-        self.neutral = neutral_element(op.simple_fn, op.inputs[0].element)
+        self.neutral = identity_of(op)
         self.elements = combined_elements(op)
         self.has_flag = len(self.elements) > len(op.inputs)
 

@@ -9,9 +9,8 @@ from tilewright import ir
 from tilewright.gpu import log
 from tilewright.gpu.emit.instructions import GpuArithmetic, Instructions
 from tilewright.gpu.target import GpuTarget
-from tilewright.llvm.emitter import Emitter, Reg, bits_of
+from tilewright.llvm.emitter import ATOMIC_ORDERS, Emitter, Reg, bits_of
 
-_ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 _ORDERS_ON_FAILURE = {"relaxed": "monotonic", "acquire": "acquire", "release": "monotonic", "acq_rel": "acquire"}
 
 
@@ -59,11 +58,11 @@ class PortableInstructions(Instructions):
         return False
 
     def _update(self, op: ir.Atomic, name: str, order: str, address: Reg, value: Reg) -> Reg:
-        ordering = f"{self.scopes[op.scope]} {_ORDERS[order]}{self.on_the_device * (op.scope != 'sys')}"
+        ordering = f"{self.scopes[op.scope]} {ATOMIC_ORDERS[order]}{self.on_the_device * (op.scope != 'sys')}"
         return self.out.effect(value.type, f"atomicrmw {name} {self.global_pointer(address)}, {value} {ordering}")
 
     def _swap(self, op: ir.Atomic | ir.AtomicCas, order: str, address: Reg, expected: Reg, value: Reg) -> Reg:
-        ordering = f"{self.scopes[op.scope]} {_ORDERS[order]} {_ORDERS_ON_FAILURE[order]}"
+        ordering = f"{self.scopes[op.scope]} {ATOMIC_ORDERS[order]} {_ORDERS_ON_FAILURE[order]}"
         text = f"cmpxchg {self.global_pointer(address)}, {expected}, {value} {ordering}"
         return self.out.pure(value.type, f"extractvalue {self.out.effect(f'{{{value.type}, i1}}', text)}, 0")
 
