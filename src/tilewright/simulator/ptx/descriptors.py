@@ -39,10 +39,18 @@ def _granules(descriptor: int, swizzle: int, lines: int, line_bytes: int, mn_maj
 
 
 def read_matrix(
-    block: Block, who: Accessors, stamp: int, descriptor: int, swizzle: int, type: Type, rows: int, mn_major: bool
+    block: Block,
+    who: Accessors,
+    stamp: int,
+    descriptor: int,
+    swizzle: int,
+    type: Type,
+    rows: int,
+    mn_major: bool,
+    k_bytes: int = K_BYTES,
 ) -> Array:
     """Returns (rows, k)."""
-    lines, line_bytes = (K_BYTES // type.size, rows * type.size) if mn_major else (rows, K_BYTES)
+    lines, line_bytes = (k_bytes // type.size, rows * type.size) if mn_major else (rows, k_bytes)
     granules = block.shared.load_asynchronously(_granules(descriptor, swizzle, lines, line_bytes, mn_major), who, stamp)
     values = numbers(granules, type).reshape(lines, -1)
     return values.T[:rows] if mn_major else values

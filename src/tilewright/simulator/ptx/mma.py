@@ -18,8 +18,9 @@ from ..engine.block import Block
 from ..engine.lanes import Array, Lanes
 from ..engine.program import Op
 from ..errors import Fault
-from .instruction import Instruction, defines
-from .types import B32, F64, Type, as_float32
+from .block_scales import Scaling, scaled, take_scaling, unpack_e2m1
+from .instruction import Instruction, defines, uniform
+from .types import B16, B32, F32, F64, TYPES, Type, as_float32
 from .warp import WHOLE_WARP, require_whole_warps
 
 #: (M, K, the type of A) -> the first architecture that has it. N is always 8.
@@ -89,8 +90,10 @@ def register_type(type: Type) -> Type:
 
 @defines("mma")
 def _multiply(instruction: Instruction) -> Op:
-    instruction.expect(4)
     instruction.ignore("sync", "aligned", "rn")
+    if scaling := take_scaling(instruction):
+        return _multiply_with_scales(instruction, scaling)
+    instruction.expect(4)
     (m, n, k), saturates = take_shape(instruction), bool(instruction.take("satfinite"))
     layouts = instruction.need("row", "col"), instruction.need("row", "col")
     d_type, a_type, b_type, c_type = types = [instruction.type() for _ in range(4)]
@@ -113,6 +116,49 @@ def _multiply(instruction: Instruction) -> Op:
         right = left_matrix(stack(block, b, lanes.index), b_type, 8)
         total = np.einsum("wmk,wnk->wmn", left, right) + accumulator_matrix(stack(block, c, lanes.index), c_type, m)
         block.scatter_all(d, accumulator_registers(total, d_type, saturates), lanes)
+
+    return Op(run, WHOLE_WARP)
+
+
+def _multiply_with_scales(instruction: Instruction, scaling: Scaling) -> Op:
+    """Lane 4g + s of a quad holds the scales of B's column g, and lanes 4g + 2s and the next those of rows g and g + 8.
+
+    Each operand's own s follows its scales, after the number of their first byte.
+    """
+    instruction.expect(8)
+    module, dense = instruction.symbols.module, scaling.packs_densely
+    if module.architecture // 10 != 12:
+        raise Fault("illegal", f"{module.target} has no block-scaled mma")
+    for modifier in ("m16n8k64" if dense else "m16n8k32", "row", "col", "f32", "f32"):
+        instruction.need(modifier)
+    types = [instruction.need("e2m1") if dense else instruction.need("e4m3", "e5m2") for _ in "ab"]
+    scale_type, operands = instruction.need("ue8m0", "ue4m3"), instruction.operands
+    d = [instruction.destination(name, F32) for name in instruction.vector(operands[0], 4)]
+    a, b, c = (
+        [instruction.source(name, B32) for name in instruction.vector(operand, count)]
+        for operand, count in zip(operands[1:4], (4, 2, 4), strict=True)
+    )
+    scales = [instruction.source(operand, B32) for operand in operands[4::2]]
+    selectors = [[instruction.source(name, B16) for name in instruction.vector(pair, 2)] for pair in operands[5::2]]
+
+    def run(block: Block, lanes: Lanes) -> None:
+        require_whole_warps(lanes)
+
+        def matrix(side: int, slots: list[int], rows: int) -> Array:
+            byte, chosen = (
+                uniform(block.registers[slot][lanes.index], lanes, "a selector") for slot in selectors[side]
+            )
+            if chosen >= 32 // rows:
+                raise Fault("illegal", f"the lanes that hold the scales of {'AB'[side]} cannot be number {chosen}")
+            row, registers = np.arange(rows), stack(block, slots, lanes.index)
+            words = block.registers[scales[side]][lanes.index].reshape(-1, 32)
+            factors = scaling.factors(words[:, row % 8 * 4 + chosen * rows // 8 + row // 8], scale_type, byte)
+            values = left_matrix(registers, TYPES["u8" if dense else types[side]], rows)
+            return scaled(unpack_e2m1(values) if dense else values, factors)
+
+        total = np.einsum("wmk,wnk->wmn", matrix(0, a, 16), matrix(1, b, 8))
+        total += accumulator_matrix(stack(block, c, lanes.index), F32, 16)
+        block.scatter_all(d, accumulator_registers(total, F32, False), lanes)
 
     return Op(run, WHOLE_WARP)
 
