@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.analysis.runs import Runs
 from tilewright.analysis.steps import closest_axis
-from tilewright.gpu.dots import accumulator_layout, operand_layout
+from tilewright.gpu.dots import accumulator_layout, register_operand_layouts
 from tilewright.gpu.indexing import to_result, to_source
 from tilewright.gpu.layout import Layout, axes_of, blocked
 from tilewright.gpu.ops import Convert, CopyIn, Mma, MmaWait, SharedStore
@@ -246,8 +246,8 @@ class _Assignment:
             return [self.home(x) for x in operands]
         if layout is None or isinstance(op, ir.Histogram):
             return [self.home(x) if x.shape else None for x in operands]
-        if isinstance(op, Mma) and op.a is not None and op.atom is not None:
-            return [layout, operand_layout(layout, op.a.shape, op.atom.a, -1), *[None] * (len(operands) - 2)]
+        if isinstance(op, Mma):
+            return register_operand_layouts(op, layout)
         if isinstance(op, CopyIn) and op.mask is not None:  # the lanes work out different elements of it, and then vote
             layouts = [layout.projected(x.shape) for x in operands]
             return [

@@ -7,6 +7,7 @@ import dataclasses
 from tilewright import ir
 from tilewright.analysis.runs import padded
 from tilewright.gpu.layout import Layout, axes_of, log2
+from tilewright.gpu.ops import Mma, ScaledDot
 from tilewright.gpu.target import Fragment, GpuTarget, MmaAtom
 from tilewright.ir import Builder, Value
 
@@ -14,8 +15,9 @@ NARROWEST_SPLIT = 64  # columns: groups of warps share a tile along N only in wh
 
 
 def choose_atom(dot: ir.Dot, target: GpuTarget, warps: int) -> MmaAtom | None:
+    scales = (dot.a_scales.dtype, dot.block) if isinstance(dot, ScaledDot) else None
     for atom in target.atoms:
-        if atom.dtypes != (dot.a.dtype, dot.b.dtype) or (atom.tf32 and dot.precision != "tf32"):
+        if not atom.takes(dot.dtypes, scales) or (atom.tf32 and dot.precision != "tf32"):
             continue
         *batch, m, n = map(padded, dot.acc.shape)
         if not atom.is_async or (not batch and warps >= atom.warps and m >= atom.rows and n >= atom.n):
@@ -37,15 +39,16 @@ def legalise_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
         for op in ops:
             for inner in op.blocks:
                 rewrite(inner)
-            if not isinstance(op, ir.Dot):
+            if type(op) is not ir.Dot:
                 block.ops.append(op)
                 continue
             build.span, result = op.span, op.result
             if op.a.dtype.bits == 8 and op.a.dtype.is_float and not choose_atom(op, target, warps):
                 op.a, op.b = build.cast(op.a, ir.f16), build.cast(op.b, ir.f16)
             atom, axis = choose_atom(op, target, warps), len(op.a.shape) - 1
-            if atom and (missing := -op.a.shape[axis] % atom.k):
-                op.a, op.b = _with_zeros(build, op.a, axis, missing), _with_zeros(build, op.b, axis - 1, missing)
+            if atom:
+                depth = op.a.shape[axis] + -op.a.shape[axis] % atom.k
+                op.a, op.b = with_zeros(build, op.a, axis, depth), with_zeros(build, op.b, axis - 1, depth)
             if result.dtype is ir.f16:
                 op.acc = build.cast(op.acc, ir.f32)
                 result.op = ir.Cast(build(op), ir.f16, results=(result,), span=op.span)
@@ -54,8 +57,11 @@ def legalise_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
     rewrite(kernel.body)
 
 
-def _with_zeros(build: Builder, x: Value, axis: int, count: int) -> Value:
-    return build(ir.Concat(x, build.const(0, x.dtype, ir.with_extent(x.shape, axis, count)), axis))
+def with_zeros(build: Builder, x: Value, axis: int, extent: int) -> Value:
+    """`x`, lengthened to `extent` along `axis`."""
+    if extent == x.shape[axis]:
+        return x
+    return build(ir.Concat(x, build.const(0, x.dtype, ir.with_extent(x.shape, axis, extent - x.shape[axis])), axis))
 
 
 # ---- Layouts
@@ -98,3 +104,24 @@ def operand_layout(acc: Layout, shape: ir.Shape, fragment: Fragment | None, summ
 
     layout = acc.mapped(shape, move)
     return layout if fragment is None else fragment_layout(shape, fragment, layout.warps)
+
+
+def register_operand_layouts(mma: Mma, acc: Layout) -> list[Layout | None]:
+    """One for each operand, given the accumulator's. The slots have none."""
+    atom = mma.atom
+    a = [operand_layout(acc, mma.a.shape, atom.a, -1)] if mma.a and atom else []
+    slots = [None for slot in (mma.a_slot, mma.b_slot) if slot]
+    if not atom or not atom.scaling:
+        return [acc, *a, *slots]
+    sides = zip(mma.scales, (atom.scaling.a, atom.scaling.b), (-1, -2), strict=True)
+    return [acc, *a, *slots, *(_scale_layout(acc, atom, x.shape, fragment, axis) for x, fragment, axis in sides)]
+
+
+def _scale_layout(acc: Layout, atom: MmaAtom, shape: ir.Shape, fragment: Fragment, summed_axis: int) -> Layout:
+    """Each of the warps that work together on an asynchronous atom wants all scales. Such groups share them out."""
+    if not atom.is_async:
+        return operand_layout(acc, shape, fragment, summed_axis)
+    lanes = fragment_layout(shape, fragment, ()).lanes
+    spare = [bit for bit in axes_of(shape).bits(-3 - summed_axis) if bit not in lanes]
+    warps = [spare.pop() if spare and at >= log2(atom.warps) else 0 for at in range(len(acc.warps))]
+    return Layout(shape, lanes, tuple(warps))

@@ -8,11 +8,12 @@ from tilewright import ir
 from tilewright.analysis.ranges import constant
 from tilewright.gpu.dots import choose_atom, reading_along
 from tilewright.gpu.indexing import to_source
-from tilewright.gpu.ops import Buffer, Mma, SharedLoad, SharedStore, View
-from tilewright.gpu.shared_layout import SharedLayout, panels
+from tilewright.gpu.ops import Buffer, Mma, ScaledDot, SharedLoad, SharedStore, View
+from tilewright.gpu.shared_layout import SharedLayout, panels, panels_with_gaps
 from tilewright.gpu.target import GpuTarget, MmaAtom
 from tilewright.ir import Value
 
+NARROWEST_PANEL = 32  # bytes in the rows that an asynchronous atom reads
 HELD_REGISTERS = 176  # a thread keeps an invariant A only while that, and all its products, stay below this
 
 
@@ -48,12 +49,13 @@ class _Placer:
         return sum(self.registers(op.acc) * 5 // 4 for op in block.ops if isinstance(op, ir.Dot))
 
     def product(self, dot: ir.Dot, atom: MmaAtom | None, block: ir.Block) -> Mma:
-        in_registers = atom is not None and self.goes_through_registers(dot.a, atom, block)
+        in_registers = atom and not _needs_gaps(atom, -1) and self.goes_through_registers(dot.a, atom, block)
         a_slot, a_view = (None, None) if in_registers else self.in_shared(dot.a, atom, -1)
         b_slot, b_view = self.in_shared(dot.b, atom, -2)
         atom = atom and reading_along(b_view.layout.inner_axis - len(dot.b.shape), atom, self.target)
-        a, dtypes = dot.a if in_registers else None, (dot.a.dtype, dot.b.dtype)
-        return Mma(dot.acc, a, a_slot, b_slot, a_view, b_view, dtypes, atom, results=dot.results, span=dot.span)
+        a, dtypes = dot.a if in_registers else None, dot.dtypes
+        scales = (dot.a_scales, dot.b_scales) if isinstance(dot, ScaledDot) else ()
+        return Mma(dot.acc, a, a_slot, b_slot, a_view, b_view, dtypes, atom, scales, results=dot.results, span=dot.span)
 
     def goes_through_registers(self, a: Value, atom: MmaAtom, block: ir.Block) -> bool:
         root, chain = behind_views(a)
@@ -72,7 +74,7 @@ class _Placer:
             return True  # it would not fit whole, but a conversion can go in rounds
         sources = _sources(root) if self.homes[root] is block else set()
         turned = any(isinstance(op, ir.Permute) for op in chain)
-        return not turned if sources & {ir.Dot, Mma} else SharedLoad in sources
+        return not turned if sources & {ir.Dot, ScaledDot, Mma} else SharedLoad in sources
 
     def in_shared(self, operand: Value, atom: MmaAtom | None, summed_axis: int) -> tuple[Value | None, View]:
         root, chain = behind_views(operand)
@@ -81,7 +83,10 @@ class _Placer:
             if _readable(view.layout, atom, summed_axis):
                 return root.op.slot, view
         for inner_axis in (contiguous_axis(root), *range(len(root.shape))):
-            layout = panels(root.shape, root.dtype.size, inner_axis)
+            if atom and _needs_gaps(atom, summed_axis):
+                layout = panels_with_gaps(root.shape, inner_axis)
+            else:
+                layout = panels(root.shape, root.dtype.size, inner_axis)
             if _readable(_through(layout, chain), atom, summed_axis):
                 break
         store = SharedStore(root, View(Buffer(layout.size), layout), span=root.op.span if root.op else None)
@@ -109,7 +114,14 @@ def _through(layout: SharedLayout, chain: list[ir.Op]) -> SharedLayout:
 def _readable(layout: SharedLayout, atom: MmaAtom | None, summed_axis: int) -> bool:
     if atom is None or not atom.is_async:
         return True
-    return layout.width >= 32 and (atom.either_major or layout.inner_axis == summed_axis % len(layout.shape))
+    if layout.width < NARROWEST_PANEL or layout.has_gaps != _needs_gaps(atom, summed_axis):
+        return False
+    is_packed = atom.scaling is not None and atom.dtypes[summed_axis == -2].is_int
+    return (atom.either_major and not is_packed) or layout.inner_axis == summed_axis % len(layout.shape)
+
+
+def _needs_gaps(atom: MmaAtom, summed_axis: int) -> bool:
+    return atom.depths[summed_axis == -2] < atom.k
 
 
 def contiguous_axis(value: Value) -> int:

@@ -93,6 +93,41 @@ class PartnerId(Op):
         return [Type(ir.i32)]
 
 
+@op("scaled_dot")
+class ScaledDot(ir.Dot):
+    """A dot of codes, with a scale for each `block` elements along K: see `ir.Microscaled`."""
+
+    a_scales: Value = dataclasses.field(kw_only=True)
+    b_scales: Value = dataclasses.field(kw_only=True)
+    block: int = dataclasses.field(kw_only=True)
+    formats: tuple[ir.DType, ir.DType] = dataclasses.field(kw_only=True)  # of the codes, whatever bytes hold them
+
+    @property
+    def dtypes(self) -> tuple[ir.DType, ir.DType]:
+        return self.formats
+
+    @property
+    def left(self) -> tuple[Value, ...]:
+        return self.a, self.a_scales
+
+    @property
+    def right(self) -> tuple[Value, ...]:
+        return self.b, self.b_scales
+
+    @property
+    def with_gaps(self) -> Value | None:
+        """The operand of 4-bit pairs, if the other has single elements."""
+        a, b = (format.is_int for format in self.formats)
+        return None if a == b else self.a if a else self.b
+
+    def result_types(self) -> Sequence[Type]:
+        (m, n), depth = self.acc.shape, self.a_scales.shape[1] * self.block
+        a, b = (depth >> format.is_int for format in self.formats)
+        shapes = [(m, a), (m, depth // self.block), (b, n), (depth // self.block, n)]
+        self.require([x.shape for x in (*self.left, *self.right)] == shapes, "the shapes do not agree")
+        return [self.acc.type]
+
+
 @op("convert")
 class Convert(Op):
     """The same tile in another layout."""
@@ -221,6 +256,7 @@ class Mma(Op):
     b_view: View
     dtypes: tuple[ir.DType, ir.DType]
     atom: MmaAtom | None
+    scales: tuple[Value, ...] = ()  # of A and B, in registers
 
     @property
     def is_async(self) -> bool:

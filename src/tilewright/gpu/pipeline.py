@@ -16,6 +16,7 @@ from tilewright.gpu.barriers import insert_barriers, relax_accumulations
 from tilewright.gpu.dots import legalise_dots
 from tilewright.gpu.operands import place_operands
 from tilewright.gpu.ops import Channel, CopyIn
+from tilewright.gpu.scaling import use_block_scaling
 from tilewright.gpu.schedule import pairs, roles
 from tilewright.gpu.schedule.batches import Batch, plan_batches
 from tilewright.gpu.schedule.loads import Loads
@@ -99,6 +100,7 @@ class _Planner:
             self.stages[name] = ir.to_text(kernel)
 
     def plan(self, kernel: ir.Kernel) -> Plan:
+        use_block_scaling(kernel, self.target, self.options.num_warps)
         self.run("boxes", kernel, recover_boxes, relax_accumulations)
         wanted = min(self.options.num_warps, self.target.max_threads // self.target.lanes)
         has_dots = any(isinstance(op, ir.Dot) for op in kernel.walk())

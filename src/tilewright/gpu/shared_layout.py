@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Callable
 
 from tilewright.gpu.layout import Layout, axes_of, bits_in, log2
-from tilewright.ir import Shape
+from tilewright.ir import Shape, with_extent
 
 BANK_ROW = 128  # bytes that shared memory serves at once, from 32 banks of 4
 SECTOR = 32  # bytes: the unit in which global memory is read and written
 WIDEST = 16  # bytes in one thread's access
+BETWEEN_GAPS = 8  # bytes: see `panels_with_gaps`
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -33,6 +34,10 @@ class SharedLayout:
     @property
     def size(self) -> int:
         return 1 << max(self.bases, default=self.unit - 1).bit_length()
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.size > axes_of(self.shape).size * self.unit
 
     @property
     def inner_axis(self) -> int:
@@ -59,6 +64,18 @@ def panels(shape: Shape, unit: int, inner_axis: int) -> SharedLayout:
     plain = {bit: unit << at for at, bit in enumerate(order)}
     bases = tuple(plain[bit] ^ plain[bit] // BANK_ROW % pieces * WIDEST for bit in sorted(plain))
     return SharedLayout(shape, unit, bases, width if rows else 0)
+
+
+def panels_with_gaps(shape: Shape, inner_axis: int) -> SharedLayout:
+    """For bytes that hold two elements each but must take a byte's room for each: only half of every piece is used."""
+    axes, roomy = axes_of(shape), with_extent(shape, inner_axis, 2 * shape[inner_axis])
+
+    def spread(index: int) -> int:
+        at = axes.coordinates(index)
+        at[inner_axis] += at[inner_axis] & -BETWEEN_GAPS
+        return axes_of(roomy).index(*at)
+
+    return panels(roomy, 1, inner_axis).viewed(shape, spread)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -18,6 +18,17 @@ class Fragment:
 
 
 @dataclasses.dataclass(frozen=True)
+class Scaling:
+    """The scales that a matrix instruction applies. Its operands in u8 are then pairs of 4-bit floats."""
+
+    dtype: DType
+    block: int  # elements along K that share a scale
+    count: int  # scales for each row of A or column of B
+    a: Fragment
+    b: Fragment
+
+
+@dataclasses.dataclass(frozen=True)
 class MmaAtom:
     """One matrix instruction, from the point of view of one warp."""
 
@@ -33,9 +44,20 @@ class MmaAtom:
     either_major: bool = True  # may an operand in shared memory be contiguous along M or N, and not only along K?
     tf32: bool = False
     warp_rows: tuple[int, ...] = ()  # the row that each bit of those warps' number selects, if they are not consecutive
+    scaling: Scaling | None = None
 
     def __str__(self) -> str:
         return self.name
+
+    def takes(self, dtypes: tuple[DType, DType], scales: tuple[DType, int] | None) -> bool:
+        """`scales` are their type, and the elements that share one."""
+        return self.dtypes == dtypes and scales == (self.scaling and (self.scaling.dtype, self.scaling.block))
+
+    @property
+    def depths(self) -> tuple[int, int]:
+        """The extents of A and B along K. Pairs that meet single elements are half as many."""
+        a, b = (dtype.is_int for dtype in self.dtypes)
+        return self.k >> (a > b), self.k >> (b > a)
 
     @property
     def rows(self) -> int:

@@ -56,6 +56,7 @@ PURE_OPS: dict[type[ir.Op], Callable[..., Array]] = {
     ir.AddPtr: _add_pointer,
     ir.Gather: _gather,
     ir.Histogram: _histogram,
+    ir.Microscaled: lambda op, x, *_: x,
     ir.Dot: lambda op, a, b, acc: arithmetic.dot(a, b, acc, op.acc.dtype),
 }
 

@@ -427,6 +427,20 @@ class Dot(Op):
     acc: Value
     precision: str = "ieee"
 
+    @property
+    def dtypes(self) -> tuple[DType, DType]:
+        return self.a.dtype, self.b.dtype
+
+    @property
+    def left(self) -> tuple[Value, ...]:
+        """The operands whose rows are the result's."""
+        return (self.a,)
+
+    @property
+    def right(self) -> tuple[Value, ...]:
+        """The operands whose columns are the result's."""
+        return (self.b,)
+
     def result_types(self) -> Sequence[Type]:
         a, b, acc = self.a, self.b, self.acc
         self.require(len(a.shape) in (2, 3) and a.shape[:-2] == b.shape[:-2], "the batch axes differ")
@@ -439,3 +453,20 @@ class Dot(Op):
         self.require(acc.dtype in sums, "the accumulator has the wrong type")
         self.require(self.precision in ("ieee", "tf32"), f"unknown precision {self.precision}")
         return [acc.type]
+
+
+@op("microscaled")
+class Microscaled(Op):
+    """`x` itself, a dot's operand, with what it was widened from, for the targets that can multiply that directly.
+
+    Codes in u8 are pairs of E2M1 numbers, the low half first, along the axis on which they are half as many. Each scale
+    multiplies a run of elements along the summed axis; one in u8 is an exponent with a bias of 127, or NaN if 255.
+    """
+
+    x: Value
+    codes: Value
+    scales: Value | None
+
+    def result_types(self) -> Sequence[Type]:
+        self.require(self.x.type.numel == self.codes.type.numel * (1 + self.codes.dtype.is_int), "the sizes differ")
+        return [self.x.type]

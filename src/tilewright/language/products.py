@@ -20,6 +20,7 @@ from tilewright.language.tensor import describe, tensor
 
 _PRECISIONS = {name: name for name in ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")}
 _TF32_DROPPED_BITS = 13
+_FIRST_WITH_BLOCK_SCALING = 100  # compute capability
 _SCALED_FORMATS = {"e2m1": uint8, "e4m3": dtypes.float8e4nv, "e5m2": dtypes.float8e5, "bf16": bfloat16, "fp16": float16}
 
 
@@ -143,10 +144,10 @@ def _scaled_operand(
         raise CompilationError(f"an operand in the format {format!r} cannot be held in {x.dtype}")
     if len(x.shape) < 2:
         raise CompilationError(f"dot_scaled() takes tiles with 2 axes or more, not {describe(x)}")
-    x = reinterpret(x, stored)
-    x = convert(_unpack_fp4(x, is_left == as_flag(k_pack, "`k_pack`")) if format == "e2m1" else x, to)
+    codes = reinterpret(x, stored)
+    x = convert(_unpack_fp4(codes, is_left == as_flag(k_pack, "`k_pack`")) if format == "e2m1" else codes, to)
     if scale is None:
-        return x
+        return _marked(x, codes, None)
     scale = to_tensor(x.context, scale)
     *batch, outer, inner = x.shape if is_left else (*x.shape[:-2], x.shape[-1], x.shape[-2])
     if scale.shape[:-1] != (*batch, outer) or inner not in (16 * scale.shape[-1], 32 * scale.shape[-1]):
@@ -156,14 +157,24 @@ def _scaled_operand(
         )
     if scale.dtype.primitive_bitwidth != 8:
         raise CompilationError(f"scales are E8M0 exponents in uint8, or float8e4nv, not {scale.dtype}")
-    factor = scale
-    if scale.dtype.is_int():
-        exponent = convert(reinterpret(scale, uint8), uint32)
+    factor = scale = reinterpret(scale, uint8) if scale.dtype.is_int() else scale
+    if scale.dtype is uint8:
+        exponent = convert(scale, uint32)
         factor = reinterpret(exponent << 23, float32)
         factor = factor if fast_math else select(exponent == 255, math.nan, factor)
     repeated = broadcast(reshaped(convert(factor, to), (*scale.shape, 1)), (*scale.shape, inner // scale.shape[-1]))
     factor = reshaped(repeated, (*batch, outer, inner))
-    return x * (factor if is_left else trans(factor))
+    return _marked(x * (factor if is_left else trans(factor)), codes, scale if is_left else trans(scale))
+
+
+def _marked(x: tensor, codes: tensor, scales: tensor | None) -> tensor:
+    """Tells the GPUs that can multiply microscaled tiles what `x` was widened from."""
+    target = x.context.settings.target
+    if target.backend != "cuda" or target.arch < _FIRST_WITH_BLOCK_SCALING:
+        return x
+    if scales is not None and scales.dtype in dtypes.EMULATED_FLOATS:  # their bytes would be taken for exponents
+        scales = convert(scales, float16)
+    return x.derive(ir.Microscaled(x.handle, codes.handle, None if scales is None else scales.handle))
 
 
 @builtin

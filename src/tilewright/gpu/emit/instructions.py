@@ -151,7 +151,7 @@ class Instructions(abc.ABC):
     # ---- What only some targets have. The shared passes ask for these only if the target's facts say so.
 
     def mma(self, atom: MmaAtom, a: Sequence[Reg], b: Sequence[Reg], acc: Sequence[Reg]) -> list[Reg]:
-        """One synchronous matrix instruction, on the elements of its fragments."""
+        """One synchronous matrix instruction, on the elements of its fragments. Any scales follow those of A and B."""
         raise NotImplementedError(atom.name)
 
     def load_matrices(self, address: Reg, offset: int, count: int, transposed: bool) -> list[Reg]:

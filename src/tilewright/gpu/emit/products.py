@@ -60,14 +60,27 @@ def _by_atoms(t: Threads, op: Mma, atom: MmaAtom) -> Tile:
                 continue
             *batch, m, n = layout.axes.coordinates(head)
             a_head, b_head = a_layout.axes.index(*batch, m, k), b_layout.axes.index(*batch, k, n)
+            a_scales, b_scales = _scales_at(t, op, atom, m, n, k)
             sums = t.gpu.mma(
                 atom,
-                [a.get(a_head | member, no_a) for member in in_a],
-                [b.get(b_head | member, no_b) for member in in_b],
+                [a.get(a_head | member, no_a) for member in in_a] + a_scales,
+                [b.get(b_head | member, no_b) for member in in_b] + b_scales,
                 [acc.get(head | member, no_acc) for member in in_acc],
             )
             acc.update((head | member, reg) for member, reg in zip(in_acc, sums, strict=True) if head | member in acc)
     return acc
+
+
+def _scales_at(t: Threads, op: Mma, atom: MmaAtom, m: int, n: int, k: int) -> tuple[list[Reg], list[Reg]]:
+    """What this thread supplies to the instruction that starts at these coordinates."""
+    if atom.scaling is None:
+        return [], []
+    a, b = op.scales
+    blocks = [k // atom.k * atom.scaling.count + at for at in range(atom.scaling.count)]
+    return (
+        [t.tiles[a][t.layout(a).axes.index(m, block)] for block in blocks],
+        [t.tiles[b][t.layout(b).axes.index(block, n)] for block in blocks],
+    )
 
 
 def _by_multiply_adds(t: Threads, op: Mma) -> Tile:

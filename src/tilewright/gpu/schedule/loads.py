@@ -7,8 +7,9 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing
 from tilewright.analysis.runs import Runs, analyse_runs
-from tilewright.gpu.ops import CopyIn, EnginePlan, View
-from tilewright.gpu.shared_layout import WIDEST, SharedLayout, panels
+from tilewright.gpu.operands import behind_views
+from tilewright.gpu.ops import CopyIn, EnginePlan, ScaledDot, View
+from tilewright.gpu.shared_layout import BETWEEN_GAPS, WIDEST, SharedLayout, panels, panels_with_gaps
 from tilewright.gpu.tensor_maps import EnginePlanner, engine_bounds
 from tilewright.ir import Builder, Effect, Value
 from tilewright.passes.dead_code import live_ops
@@ -39,6 +40,9 @@ class Loads:
         self._survey(kernel.body, ())
         self.dots = [op for op in self.position if isinstance(op, ir.Dot)]
         self.dot_loops = {loop for dot in self.dots for loop in self.loops_around(dot)}
+        self.with_gaps = {
+            behind_views(x)[0] for dot in self.dots if isinstance(dot, ScaledDot) and (x := dot.with_gaps)
+        }
         used = set(kernel.body.uses())
         self.writes = [op for op in self.position if op.effects & Effect.WRITE]
         self.fences = [op for op in self.position if _is_fence(op, used)]
@@ -67,7 +71,7 @@ class Loads:
         return set(found)
 
     def dot_inputs(self) -> set[ir.Op]:
-        inputs = self.inputs_of([operand for dot in self.dots for operand in (dot.a, dot.b)])
+        inputs = self.inputs_of([operand for dot in self.dots for operand in (*dot.left, *dot.right)])
         return {op for op in inputs if isinstance(op, ir.BoxLoad)}
 
     def obstacle(self, load: ir.Op, within: ir.Op | None = None) -> str | None:
@@ -111,6 +115,9 @@ class Loads:
         run = min(run, self.runs.divisor(lower)) if lower else run
         layout = panels(load.shape, dtype.size, axis)
         plan = self.planner.plan(load, layout.width) if by_engine else None
+        if load.result in self.with_gaps:
+            layout, run = panels_with_gaps(load.shape, axis), min(run, BETWEEN_GAPS)
+            plan = plan and "4-bit elements that meet 8-bit ones need gaps between them"
         if isinstance(plan, EnginePlan):
             return Staged(load, layout, run, plan)
         if run * dtype.size < NARROWEST_COPY:

@@ -6,6 +6,7 @@ from tilewright import ir
 from tilewright.analysis.runs import Runs, padded, power_dividing
 from tilewright.gpu.dots import choose_atom
 from tilewright.gpu.operands import behind_views, contiguous_axis
+from tilewright.gpu.ops import ScaledDot
 from tilewright.gpu.schedule.loads import Loads
 from tilewright.gpu.target import GpuTarget
 from tilewright.ir import Builder, Value
@@ -55,7 +56,9 @@ def turn_products(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
     loads = Loads(kernel)
     for dot in loads.dots:
         a, b = behind_views(dot.a)[0], behind_views(dot.b)[0]
-        if len(dot.a.shape) != 2 or not loads.loops_around(dot) or not isinstance(a.op, ir.BoxLoad):
+        if isinstance(dot, ScaledDot) or len(dot.a.shape) != 2:
+            continue
+        if not loads.loops_around(dot) or not isinstance(a.op, ir.BoxLoad):
             continue
         if (
             len({each.acc.shape for each in loads.dots}) > 1

@@ -94,9 +94,9 @@ class _Follower:
         match op:
             case ir.Store() | ir.Atomic():
                 return same_axis if op.mask is not None and self._hides(op.mask, axis) else None
-            case ir.Dot(a, b):
+            case ir.Dot(a):
                 rank = len(a.shape)
-                summed = (value is a and axis == rank - 1) or (value is b and axis == rank - 2)
+                summed = (value in op.left and axis == rank - 1) or (value in op.right and axis == rank - 2)
                 return None if summed else same_axis
             case ir.Reduce() if op.axis != axis:
                 return [(result, axis - (axis > op.axis)) for result in op.results]

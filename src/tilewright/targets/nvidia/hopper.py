@@ -211,10 +211,19 @@ def _moved(at: Sequence[Reg], column: Reg | int, row: Reg | int) -> list[Reg]:
     return [at[0] + column, at[1] + row, *at[2:]]
 
 
+def _copy_by_threads(t: Threads, op: CopyIn) -> None:
+    """Unless the base is hidden from it, LLVM steps every copy's address along in two registers of its own."""
+    base = t.tiles[op.pointer]
+    if hopper_of(t).capability >= 100 and not op.pointer.shape:
+        t.tiles[op.pointer] = {0: asm(t.out, "mov.b64 $0, $1;", base[0], results=["i64"], pure=True)[0]}
+    memory.copy_by_threads(t, op)
+    t.tiles[op.pointer] = base
+
+
 @lowers(CopyIn, table=Hopper.lowerings)
 def _copy_in(t: Threads, op: CopyIn) -> None:
     if op.engine is None:
-        memory.copy_by_threads(t, op)
+        _copy_by_threads(t, op)
         return
     gpu, axes, (inner, outer), channel = hopper_of(t), t.layout(op).axes, op.engine.axes, op.view.buffer
     assert isinstance(channel, Channel)

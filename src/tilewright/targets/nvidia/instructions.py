@@ -11,10 +11,10 @@ from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.emit.words import from_words, to_words
 from tilewright.gpu.ops import AwaitCopies, CommitCopies
-from tilewright.gpu.target import GpuTarget, MmaAtom
+from tilewright.gpu.target import GpuTarget, MmaAtom, Scaling
 from tilewright.llvm.emitter import Emitter, Reg, bits_of, quoted
 from tilewright.targets.nvidia.arithmetic import NvidiaArithmetic
-from tilewright.targets.nvidia.facts import GENERATIONS, PTX_TYPES, capability_of, mma_shape
+from tilewright.targets.nvidia.facts import GENERATIONS, PTX_TYPES, capability_of, mma_shape, scaled_kind
 from tilewright.targets.nvidia.ptx import CONVERGENT, asm, call_asm, operands
 
 _CONSTRAINT_TYPES = {"b": "i1", "c": "i16", "h": "i16", "r": "i32", "l": "i64", "f": "float", "d": "double", "n": "i32"}
@@ -191,6 +191,8 @@ class Nvidia(Instructions):
     # ---- Matrices
 
     def mma(self, atom: MmaAtom, a: Sequence[Reg], b: Sequence[Reg], acc: Sequence[Reg]) -> list[Reg]:
+        if atom.scaling:
+            return self._scaled_mma(atom, atom.scaling, a, b, acc)
         dtype = atom.dtypes[0]
         if dtype.is_float and dtype.bits == 8:
             self.needs_ptx(84)
@@ -201,6 +203,18 @@ class Nvidia(Instructions):
         sources = f"{operands(count, len(left))}, {operands(count + len(left), len(right))}"
         text = f"mma.sync.aligned.{mma_shape(atom)}.{types} {sums}, {sources}, {sums};"
         return asm(self.out, text, *left, *right, tied=acc)
+
+    def _scaled_mma(
+        self, atom: MmaAtom, scaling: Scaling, a: Sequence[Reg], b: Sequence[Reg], acc: Sequence[Reg]
+    ) -> list[Reg]:
+        out, count = self.out, scaling.count
+        codes = [word for x in (a, b) for word in to_words(out, x[:-count])]
+        scales = [out.resize(to_words(out, x[-count:])[0], 32) for x in (a, b)]
+        left, right = ("e2m1" if dtype.is_int else PTX_TYPES[dtype] for dtype in atom.dtypes)
+        types = f"f32.{left}.{right}.f32.{'ue8m0' if scaling.dtype.is_int else 'ue4m3'}"
+        opcode, sums = f"mma.sync.aligned.{mma_shape(atom)}.{scaled_kind(scaling, self.capability)}", operands(0, 4)
+        text = f"{opcode}.{types} {sums}, {operands(4, 4)}, {operands(8, 2)}, {sums}, $10, {{0, 0}}, $11, {{0, 0}};"
+        return asm(out, text, *codes, *scales, tied=acc)
 
     # ---- The outside world
 

@@ -15,6 +15,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from tilewright import ir
+from tilewright.analysis.runs import padded
 from tilewright.gpu.allocate import align
 from tilewright.gpu.emit import products
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
@@ -22,22 +23,27 @@ from tilewright.gpu.emit.words import to_words
 from tilewright.gpu.layout import Layout, axes_of, log2
 from tilewright.gpu.ops import View
 from tilewright.gpu.pipeline import Plan, plan_kernel
+from tilewright.gpu.scaling import drop_marks, remark_widening
 from tilewright.gpu.target import GpuTarget
 from tilewright.ir import Value
 from tilewright.llvm.emitter import Emitter, Reg
 from tilewright.targets.binary import Options
-from tilewright.targets.nvidia.facts import with_tensor_memory
+from tilewright.targets.nvidia.facts import scaled_kind, with_tensor_memory
 from tilewright.targets.nvidia.hopper import Hopper
 from tilewright.targets.nvidia.ptx import asm, operands
 from tilewright.targets.nvidia.tensor_memory import (
     COLUMNS,
     LANES,
+    SCALE_SLOTS,
+    SCALES_IN_WORD,
     Area,
+    Columns,
     TensorLoad,
     TensorMma,
     TensorStore,
     TensorWait,
     place_in_tensor_memory,
+    scale_areas,
 )
 
 WIDEST_N = 256
@@ -55,11 +61,12 @@ _KINDS = {
     ir.u8: ("i8", 0),
     ir.i8: ("i8", 1),
 }
+_E2M1_ALONE, _E2M1_WITH_GAPS = 1, 5
 
 
 @dataclasses.dataclass
 class TensorPlan(Plan):
-    columns: int = 0  # of tensor memory. A block that finds too few free waits until another has finished.
+    columns: Columns = Columns()  # noqa: RUF009  A block that finds too few free waits until another has finished.
 
 
 def plan_with_tensor_memory(
@@ -71,12 +78,18 @@ def plan_with_tensor_memory(
         return plan_kernel(kernel, target, options, stages)
     plan = plan_kernel(kernel.clone(), richer, options, stages)
     columns = place_in_tensor_memory(plan.consumer)
-    if columns > COLUMNS:
+    if columns.total > COLUMNS and columns.scale_slot:
+        for op in plan.consumer.kernel.walk():
+            if isinstance(op, TensorMma) and op.scales:
+                remark_widening(kernel, op, f"the tiles and their scales need more than {COLUMNS} columns")
+        drop_marks(kernel)
+        return plan_with_tensor_memory(kernel, target, options, stages)
+    if columns.total > COLUMNS:
         kernel.remark(None, "dot", f"no tcgen05: the tiles need more than {COLUMNS} columns", declined=True)
         return plan_kernel(kernel, target, options, stages)
-    if not columns:
+    if not columns.total:
         return plan
-    plan.consumer.kernel.remark(None, "dot", f"{columns} columns of tensor memory")
+    plan.consumer.kernel.remark(None, "dot", f"{columns.total} columns of tensor memory")
     if stages is not None:
         stages["in tensor memory"] = ir.to_text(plan.consumer.kernel)
     return TensorPlan(**vars(plan), columns=columns)
@@ -88,7 +101,8 @@ class Blackwell(Hopper):
     def __init__(self, out: Emitter, target: GpuTarget, fuse: bool, plan: TensorPlan) -> None:
         super().__init__(out, target, fuse, plan)
         self.columns, ops = plan.columns, list(plan.consumer.kernel.walk())
-        self.ring = 1 << max(op.pending for op in ops if isinstance(op, TensorWait)).bit_length()
+        pending = max(op.pending for op in ops if isinstance(op, TensorWait))
+        self.ring = max(padded(pending + 1), SCALE_SLOTS if plan.columns.scale_slot else 1)
         out.declare(f"@tilewright_products = internal addrspace(3) global [{self.ring + 1} x i64] undef, align 8")
         self.barriers = out.pure("i32", "ptrtoint ptr addrspace(3) @tilewright_products to i32")
         self.issued = out.alloca("i32", 4)
@@ -113,7 +127,7 @@ class Blackwell(Hopper):
             return
         out, mailbox = self.out, self.barriers + 8 * self.ring
         with out.when(out.icmp("eq", self.warp, 0)):
-            asm(out, f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {self.columns};", mailbox)
+            asm(out, f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {self.columns.total};", mailbox)
             asm(out, "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
             with out.when(self.elect()):
                 for at in range(self.ring):
@@ -125,7 +139,7 @@ class Blackwell(Hopper):
         yield
         _meet(t)
         with out.when(out.icmp("eq", self.warp, 0)):
-            asm(out, f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {self.columns};", self.first_column)
+            asm(out, f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {self.columns.total};", self.first_column)
 
     def barrier_of(self, product: Reg) -> Reg:
         return self.barriers + (product & self.ring - 1) * 8
@@ -198,36 +212,72 @@ def _descriptor(t: Threads, view: View, slot: Value | None, summed_axis: int, *e
     return t.out.resize(low, 64) | high
 
 
-def _instruction_descriptor(op: TensorMma, n: int) -> int:
-    (_, a_format), (_, b_format) = (_KINDS[dtype] for dtype in op.dtypes)
+def _instruction_descriptor(op: TensorMma, n: int, first_scale: int) -> int:
+    atom, scaling = op.atom, op.atom.scaling
+    a_format, b_format = (_KINDS[dtype][1] for dtype in atom.dtypes)
+    if scaling:
+        narrow = _E2M1_ALONE if scaling.count > 1 else _E2M1_WITH_GAPS
+        a_format, b_format = (narrow if dtype.is_int else _KINDS[dtype][1] for dtype in atom.dtypes)
+        byte = first_scale % SCALES_IN_WORD
+        rest = byte << 4 | scaling.dtype.is_int << 23 | byte << 29
+    else:
+        rest = (2 if atom.dtypes[0].is_int else 1) << 4  # the type of the sums
     a_transposed, b_transposed = isinstance(op.a, View) and op.a.layout.inner_axis == 0, op.b.layout.inner_axis == 1
-    formats = (2 if op.dtypes[0].is_int else 1) << 4 | a_format << 7 | b_format << 10
-    return formats | a_transposed << 15 | b_transposed << 16 | n >> 3 << 17 | op.sums.atom.rows >> 4 << 24
+    operands = a_format << 7 | b_format << 10 | a_transposed << 15 | b_transposed << 16
+    return operands | n >> 3 << 17 | atom.rows >> 4 << 24 | rest
+
+
+def _store_scales(t: Threads, op: TensorMma, number: Reg) -> Reg:
+    """Gives the slot's first column. Each of four warps writes the copy in its own lanes."""
+    gpu = _blackwell_of(t)
+    slot = gpu.first_column + gpu.columns.areas + (number & SCALE_SLOTS - 1) * gpu.columns.scale_slot
+    gpu.wait_for(number - SCALE_SLOTS)
+    asm(t.out, "tcgen05.fence::after_thread_sync;")
+    for scales, area, order in zip(op.scales, scale_areas(*op.scales), (1, -1), strict=True):
+        layout, tile = t.layout(scales), t.tiles[scales]
+        columns = [area.offset(*layout.axes.coordinates(basis)[::order]) for basis in layout.warps[2:]]
+        own = slot + t.linear([32 << 16, 64 << 16, *columns], gpu.warp)
+        is_owner = t.out.icmp("eq", t.thread & (layout.copies & -LANES), 0)
+        rows = range(0, min([layout.axes.extents[order < 0], *(32 * column for column in columns if column)]), 32)
+        for first in range(0, area.depth, SCALES_IN_WORD):
+            names = [layout.axes.index(*(row, first + at)[::order]) for row in rows for at in range(SCALES_IN_WORD)]
+            words = to_words(t.out, [tile.get(name, tile[0]) for name in names])
+            text = f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [$0], {operands(1, len(words))};"
+            asm(t.out, text, own + (area.first + area.offset(0, first)), *words, when=is_owner)
+    asm(t.out, "tcgen05.wait::st.sync.aligned;")
+    return slot
 
 
 @lowers(TensorMma, table=Blackwell.lowerings)
 def _multiply(t: Threads, op: TensorMma) -> None:
-    gpu, out, atom = _blackwell_of(t), t.out, op.sums.atom
-    (rows, columns), depth, number = op.sums.type.shape, op.b.layout.shape[0], out.load("i32", gpu.issued, 4)
-    opcode = f"tcgen05.mma.cta_group::1.kind::{_KINDS[op.dtypes[0]][0]}"
+    gpu, out, atom, scaling = _blackwell_of(t), t.out, op.atom, op.atom.scaling
+    (rows, columns), number = op.sums.type.shape, out.load("i32", gpu.issued, 4)
+    kind = scaled_kind(scaling, gpu.capability) if scaling else f"kind::{_KINDS[atom.dtypes[0]][0]}"
+    if scaling:
+        gpu.needs_ptx(87)
+        slot = _store_scales(t, op, number)
 
     def address(area: Area, row: int, column: int) -> Reg:
         return gpu.first_column + (area.first + area.offset(row, column))
 
-    def issue(m: int, n: int, k: int) -> None:
-        in_shared = isinstance(op.a, View)
-        a = _descriptor(t, op.a, op.a_slot, 1, m, k) if isinstance(op.a, View) else address(op.a, m, k)
-        b = _descriptor(t, op.b, op.b_slot, 0, k, n)
-        shape = _instruction_descriptor(op, min(align(columns - n, atom.n), WIDEST_N))
-        text = f"{opcode} [$0], {'$1' if in_shared else '[$1]'}, $2, $3, $4;"
-        asm(out, text, address(op.sums, m, n), a, b, out.i32(shape), out.const("i1", op.accumulates or k > 0))
+    def issue(m: int, n: int, step: int) -> None:
+        a_k, b_k = (step * depth for depth in atom.depths)
+        a = _descriptor(t, op.a, op.a_slot, 1, m, a_k) if isinstance(op.a, View) else address(op.a, m, a_k)
+        b = _descriptor(t, op.b, op.b_slot, 0, b_k, n)
+        first_scale = step * scaling.count if scaling else 0
+        descriptor = out.i32(_instruction_descriptor(op, min(align(columns - n, atom.n), WIDEST_N), first_scale))
+        areas = zip(scale_areas(*op.scales), (m, n), strict=True) if scaling else ()
+        scales = [slot + (area.first + area.offset(row, first_scale)) for area, row in areas]
+        places = f"[$0], {'$1' if isinstance(op.a, View) else '[$1]'}, $2, $3{', [$5], [$6]' * bool(scales)}, $4"
+        adds = out.const("i1", op.accumulates or step > 0)
+        asm(out, f"tcgen05.mma.cta_group::1.{kind} {places};", address(op.sums, m, n), a, b, descriptor, adds, *scales)
 
     _meet(t)
     with out.when(out.icmp("eq", gpu.warp, 0)), out.when(gpu.elect()):
-        for k in range(0, depth, atom.k):
+        for step in range(op.b.layout.shape[0] // atom.depths[1]):
             for m in range(0, rows, LANES):
                 for n in range(0, columns, WIDEST_N):
-                    issue(m, n, k)
+                    issue(m, n, step)
         gpu.wait_for(number - gpu.ring)  # somebody must have seen each phase complete before the next arrival
         asm(out, "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", gpu.barrier_of(number))
     gpu.warp_barrier()

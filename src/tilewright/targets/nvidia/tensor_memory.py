@@ -10,16 +10,19 @@ at before its `MmaWait`. Here those unfinished tiles stop being values and becom
     result = mma_wait sum, pending=0                tensor_wait pending=0
                                                     result = tensor_load area
 
-So a loop that only accumulates never brings its sum to registers. An A operand in registers gets an area too.
+So a loop that only accumulates never brings its sum to registers. An A operand in registers gets an area too. Scales go
+after all areas, in two slots that products use in turn, so that one's can be stored while the one before is running.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis.ranges import constant
+from tilewright.analysis.runs import padded
 from tilewright.gpu.layout import axes_of
 from tilewright.gpu.ops import Mma, MmaWait, View
 from tilewright.gpu.pipeline import Role
@@ -29,6 +32,7 @@ from tilewright.ir.core import op
 from tilewright.passes.dead_code import keep_carried
 
 LANES, COLUMNS, FEWEST_COLUMNS = 128, 512, 32  # a column has 32 bits in each lane
+SCALE_SLOTS, SCALES_IN_WORD = 2, 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -80,8 +84,9 @@ class TensorMma(Op):
     a: View | Area
     b: View
     sums: Area
-    dtypes: tuple[ir.DType, ir.DType]
     accumulates: bool
+    atom: MmaAtom
+    scales: tuple[Value, ...]
 
 
 @op("tensor_wait", Effect.WRITE)
@@ -91,8 +96,47 @@ class TensorWait(Op):
     pending: int
 
 
-def place_in_tensor_memory(role: Role) -> int:
-    """Rewrites the role's asynchronous products. Gives the columns to allocate, which may be more than there are."""
+class ScaleArea(NamedTuple):
+    """The scales of A's rows or B's columns: one of those to each of 32 lanes, and each further 32 in the next column.
+
+    A word holds four along K, and the next four follow all rows. Every 32 lanes hold a copy.
+    """
+
+    first: int  # column, within a slot
+    rows: int
+    depth: int
+
+    @property
+    def _height(self) -> int:
+        return max(self.rows, LANES) // 32
+
+    @property
+    def end(self) -> int:
+        return self.first + self._height * -(-self.depth // SCALES_IN_WORD)
+
+    def offset(self, row: int, index: int) -> int:
+        return row // 32 + index // SCALES_IN_WORD * self._height
+
+
+def scale_areas(a_scales: Value, b_scales: Value) -> tuple[ScaleArea, ScaleArea]:
+    (m, depth), n = a_scales.shape, b_scales.shape[1]
+    a = ScaleArea(0, padded(m), depth)
+    return a, ScaleArea(a.end, padded(n), depth)
+
+
+class Columns(NamedTuple):
+    areas: int = 0
+    scale_slot: int = 0
+
+    @property
+    def total(self) -> int:
+        """To allocate, which may be more than there are."""
+        used = self.areas + SCALE_SLOTS * self.scale_slot
+        return used and padded(used)
+
+
+def place_in_tensor_memory(role: Role) -> Columns:
+    """Rewrites the role's asynchronous products."""
     rewriter = _Rewriter()
     rewriter.rewrite(role.kernel.body)
     live: list[Area] = []
@@ -104,7 +148,8 @@ def place_in_tensor_memory(role: Role) -> int:
                 area.first = max(area.first, other.first + other.columns)
         live.append(area)
         end = max(end, area.first + area.columns)
-    return end and 1 << (end - 1).bit_length()
+    scaled = [op for op in role.kernel.walk() if isinstance(op, TensorMma) and op.scales]
+    return Columns(end, max((scale_areas(*op.scales)[1].end for op in scaled), default=0))
 
 
 class _Rewriter:
@@ -147,7 +192,7 @@ class _Rewriter:
             stores.append(TensorStore(mma.a, a, True, span=mma.span))
         assert a is not None
         self.flying.append(
-            TensorMma(mma.a_slot, mma.b_slot, a, mma.b_view, sums, mma.dtypes, accumulates, span=mma.span)
+            TensorMma(mma.a_slot, mma.b_slot, a, mma.b_view, sums, accumulates, mma.atom, mma.scales, span=mma.span)
         )
         return [*stores, self.flying[-1]]
 

@@ -98,6 +98,8 @@ def _spelled_out(build: Builder, op: Op) -> Value | None:
             shape = (x.shape[0], bins)
             column, row = build.broadcast(build.reshape(x, (shape[0], 1)), shape), build.indices(shape, 1)
             return _sum(build, build.cast(build.compare("eq", column, build.broadcast(row, shape)), i32))
+        case ir.Microscaled(x):
+            return x
         case ir.Dot(a, b, acc) if a.dtype is not b.dtype:
             return build(ir.Dot(build.cast(a, ir.f16), build.cast(b, ir.f16), acc))
         case ir.Cast(_, to, "rtz") if to.is_float and to.bits == 8:
