@@ -215,3 +215,45 @@ def test_chained_products_with_computed_operands(monkeypatch):
         expected += hidden * 2 ** np.fmod(hidden.reshape(128, 2, 32).max(2), 2).repeat(32, 1) @ weights.T
     same(out, expected)
     assert not any("widened" in text for text in declined(compiled))
+
+
+@tw.jit
+def three_in_a_trip(a, a_scales, b, b_scales, c, K):
+    m, n, total = tl.arange(0, 128), tl.arange(0, 16), tl.zeros((128, 16), tl.float32)
+    for start in range(0, K, 384):
+        for k in tl.static_range(0, 384, 128):
+            left, right = along_k(a, m, K, 1, start + k, K, 128, 1), along_k(b, n, K, 1, start + k, K, 128, 1)
+            left_scales = along_k(a_scales, m, 32, 1, start + k, K, 128, 32)
+            right_scales = along_k(b_scales, n, 32, 1, start + k, K, 128, 32)
+            total = tl.dot_scaled(left, left_scales, "e4m3", right.T, right_scales, "e5m2", total)
+    tl.store(c + m[:, None] * 16 + n, total)
+
+
+def test_scales_wait_for_the_product_that_last_used_their_slot():
+    (a, b), c = operands(MXFP8, 128, 16, 768), np.zeros((128, 16), np.float32)
+    arguments = a.codes, in_aligned_rows(a.scales), b.codes, in_aligned_rows(b.scales), c, 768
+    compiled = three_in_a_trip[(1,)](*arguments, keep_stages=True, target="sim:sm_100")
+    same(c, a.values @ b.values.T)
+    assert "tensor_wait pending=3" in compiled.asm["stage:in tensor memory"]
+
+
+@tw.jit
+def unusual(x, out, KIND: tl.constexpr):
+    codes = tl.load(x + tl.arange(0, 128)[:, None] * 32 + tl.arange(0, 32))
+    scales = codes[:, :1] % 4 + 126
+    if KIND == "batch axis":
+        codes, scales = codes[None, None], scales[None, None]
+        product = tl.dot_scaled(codes, scales, "e5m2", codes.trans(), scales, "e5m2").reshape(128, 128)
+    elif KIND == "packed along K":
+        product = tl.dot_scaled(codes[:64], scales, "e2m1", codes.T, None, "e5m2", lhs_k_pack=False)
+    elif KIND == "scales differ":
+        product = tl.dot_scaled(codes, scales, "e5m2", codes.T, codes[:, :2], "e5m2")
+    else:
+        product = tl.dot_scaled(codes.to(tl.bfloat16), None, "bf16", codes.T, scales, "e5m2")
+    tl.store(out + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128), product)
+
+
+@pytest.mark.parametrize("reason", ["batch axis", "packed along K", "scales differ", "bf16 by f8e5m2"])
+def test_unusual_operands_are_widened_with_a_reason(reason):
+    x, out = np.zeros(16, np.uint8), np.zeros(16, np.float32)
+    assert any(reason in text for text in declined(unusual.warmup(x, out, reason, target="sim:sm_100")))

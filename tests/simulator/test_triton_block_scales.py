@@ -6,6 +6,8 @@ from mutation import assert_caught
 from support.microscaling import in_tiles_of_512, microscaled
 from triton_launcher import compile_with_triton, triton
 
+from tilewright.simulator import SimulationError
+
 tl = triton.language
 
 
@@ -94,3 +96,19 @@ def test_scales_that_are_copied_from_shared_memory():
     assert "tcgen05.cp" in ptx
     assert error(seed=0) == error(seed=1) == 0
     assert_caught(ptx, error, 1e-9, "mbarrier.try_wait")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "right", "wrong", "complaint"),
+    [
+        (100, "scale_vec::4X", "scale_vec::2X", "cannot take 2 scales of type ue4m3"),
+        (100, "mxf4nvf4", "mxf4", "takes .scale_vec::2X"),
+        (120, "{ 0, 0 }", "{ 2, 0 }", "from byte 2"),
+        (120, "{ 0, 0 }", "{ 0, 2 }", "scales of A"),
+        (120, "sm_120a", "sm_100a", "no block-scaled mma"),
+    ],
+)
+def test_scaling_that_the_manual_forbids(architecture, right, wrong, complaint):
+    ptx, error = product(architecture, ("e2m1", "e2m1"), (128 if architecture == 100 else 16, 32, 128), 16)
+    with pytest.raises(SimulationError, match=complaint):
+        error(ptx.replace(right, wrong))
