@@ -22,6 +22,9 @@ class Effect(enum.IntFlag):
     ORDER = 4  # no memory access may move across it, and it is never removed
 
 
+EVERYTHING = Effect.READ | Effect.WRITE | Effect.ORDER
+
+
 class Value:
     """An op's result or a block's argument. `op` is None for the latter."""
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir.core import Effect, Op, Value, op
+from tilewright.ir.core import EVERYTHING, Effect, Op, Value, op
 from tilewright.ir.types import Shape, Type, i1, i32, i64, stretches_to
-
-EVERYTHING = Effect.READ | Effect.WRITE | Effect.ORDER
 
 
 @op()

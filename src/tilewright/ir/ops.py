@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.ir.core import Block, Effect, Op, Value, op
+from tilewright.ir.core import EVERYTHING, Block, Effect, Op, Value, op
 from tilewright.ir.types import DType, Element, Shape, Type, f16, f32, f64, i1, i32, stretches_to
 
 # ---- Sources
@@ -165,6 +165,7 @@ class Cast(Elementwise):
 
     Integers extend by their own sign, and wrap. To i1 is `!= 0`. Float to integer truncates and saturates, and NaN
     gives 0. A narrower float is rounded by `rounding`, "rtne" or "rtz"; fp8 saturates to its largest finite value.
+    An integer becomes a float of fewer than 32 bits by way of f32.
     """
 
     x: Value
@@ -233,7 +234,7 @@ class InlineAsm(Elementwise):
 
     @property
     def effects(self) -> Effect:
-        return Effect.PURE if self.pure else Effect.READ | Effect.WRITE | Effect.ORDER
+        return Effect.PURE if self.pure else EVERYTHING
 
     def result_types(self) -> Sequence[Type]:
         self.require(all(arg.shape == self.shape for arg in self.args), "the shapes differ")
@@ -251,7 +252,7 @@ class ExternCall(Elementwise):
 
     @property
     def effects(self) -> Effect:
-        return Effect.PURE if self.pure else Effect.READ | Effect.WRITE | Effect.ORDER
+        return Effect.PURE if self.pure else EVERYTHING
 
     def result_types(self) -> Sequence[Type]:
         self.require(all(arg.shape == self.type.shape for arg in self.args), "the shapes differ")
@@ -376,9 +377,8 @@ class Combining(Op):
         """The function, if `combine` is one `Binary` of its two arguments."""
         match self.combine.ops, self.combine.yields:
             case [Binary(fn, a, b) as only], [result] if result.op is only and {a, b} == set(self.combine.args):
-                return (
-                    fn if a is self.combine.args[0] or fn not in ("sub", "div", "div_rn", "rem", "shl", "shr") else None
-                )
+                commutes = fn not in ("sub", "div", "div_rn", "rem", "shl", "shr")
+                return fn if commutes or a is self.combine.args[0] else None
         return None
 
 

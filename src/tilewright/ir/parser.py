@@ -25,6 +25,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _WORDS = {"True": True, "False": False, "None": None}
+_ENDS = {"newline": "the end of the line", "end": "the end of the text"}
 
 
 class _Token(NamedTuple):
@@ -64,9 +65,7 @@ class _Parser:
         return self.tokens[self.position]
 
     def error(self, expected: str) -> CompilationError:
-        found = {"newline": "the end of the line", "end": "the end of the text"}.get(
-            self.next.kind, repr(self.next.text)
-        )
+        found = _ENDS.get(self.next.kind, repr(self.next.text))
         return CompilationError(f"expected {expected}, found {found}", self.next.span)
 
     def accept(self, text: str) -> bool:

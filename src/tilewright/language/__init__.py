@@ -103,7 +103,7 @@ from tilewright.language.math import (
     umulhi,
 )
 from tilewright.language.memory import load, store
-from tilewright.language.products import dot, dot_scaled
+from tilewright.language.products import dot
 from tilewright.language.random import (
     pair_uniform_to_normal,
     philox,
@@ -133,6 +133,7 @@ from tilewright.language.reductions import (
     xor_sum,
 )
 from tilewright.language.scalar_functions import map_elementwise
+from tilewright.language.scaled_products import dot_scaled
 from tilewright.language.shapes import (
     broadcast,
     broadcast_to,

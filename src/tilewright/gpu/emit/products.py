@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from tilewright.analysis.runs import power_dividing
 from tilewright.gpu.dots import operand_layout
 from tilewright.gpu.emit.locations import NO_UNROLLING
@@ -95,7 +98,8 @@ def _by_multiply_adds(t: Threads, op: Mma) -> Tile:
     def read(view: View, slot: Value | None, operand: Layout, axis: int, k: Reg) -> Tile:
         source = op.dtypes[axis == -2]
         bases = [view.layout.offset(bit) if operand.step(bit) >= steps else 0 for bit in operand.axes.bits(axis)]
-        place = place_of(t, view, slot)._replace(shift=t.linear(bases, k), shift_mask=sum(set(_bits(bases))))
+        mask = functools.reduce(operator.or_, bases, 0)
+        place = place_of(t, view, slot)._replace(shift=t.linear(bases, k), shift_mask=mask)
         tile = read_shared(t, place, operand, arithmetic.type(source), _at_depth(operand, axis, 0, steps))
         return {register: arithmetic.cast(reg, source, dtype) for register, reg in tile.items()}
 
@@ -113,7 +117,3 @@ def _by_multiply_adds(t: Threads, op: Mma) -> Tile:
     hint = NO_UNROLLING if len(inits) > 16 else ""
     sums = t.out.count(t.out.i32(0), depth, steps, inits, lambda k, state: some_steps(k, list(state)), hint)
     return dict(zip(layout.registers, sums, strict=True))
-
-
-def _bits(numbers: list[int]) -> list[int]:
-    return [1 << at for number in numbers for at in range(number.bit_length()) if number >> at & 1]

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..engine.atomic_order import rounds
 from ..engine.block import Block
 from ..engine.global_races import note_global_access
 from ..engine.lanes import Array, Lanes, where
 from ..engine.memory import CELL
 from ..engine.program import Step
 from ..errors import Fault
-from ..ptx.atomics import rounds
 from .instruction import Instruction, Reader, defines, dtype_of
 from .machine import enabled
 from .waits import LOADS, SCALAR, SHARED, STORES, Waits, issuing

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..engine.exact import fma64, odd_sum
 from ..engine.lanes import Array, where
-from ..ptx.rounding import fma64, odd_sum
 from .instruction import bits_as, dtype_of
 
 Function = Callable[..., Array]

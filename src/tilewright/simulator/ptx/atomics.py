@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..engine.atomic_order import rounds
 from ..engine.block import Block, Unit
 from ..engine.clocks import join
+from ..engine.exact import odd_sum
 from ..engine.global_races import note_global_access
 from ..engine.lanes import Array, Lanes, where
 from ..engine.memory import CELL
@@ -13,7 +15,7 @@ from ..engine.program import Step
 from . import spaces
 from .floating import extremum
 from .instruction import Instruction, defines
-from .rounding import flush, narrow, odd_sum, widen
+from .rounding import flush, narrow, widen
 from .types import F32, Type
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -58,16 +60,6 @@ class _Flags(Unit):
                 self.released[offset] = join(self.released.get(offset), clocks.release(warps))
             if ordering in ("acquire", "acq_rel") and offset in self.released:
                 clocks.acquire(warps, self.released[offset])
-
-
-def rounds(block: Block, index: Array) -> list[Array]:
-    """Splits threads into groups that run one after another, so that no group has an address twice."""
-    order = np.arange(len(index))
-    if block.launch.random:
-        order = np.array(block.launch.random.sample(range(len(index)), len(index)))
-    order = order[np.argsort(index[order], kind="stable")]
-    ranks = np.arange(len(index)) - np.searchsorted(index[order], index[order])
-    return [order[ranks == rank] for rank in range(ranks.max() + 1)]
 
 
 def strong_access(

@@ -1,4 +1,4 @@
-"""A block's sixteen named barriers, the cluster's barrier, and the register pool of setmaxnreg.
+"""A block's sixteen named barriers, and the cluster's barrier.
 
 A waiting barrier instruction is two ops: the first arrives, and the second stands behind a gate until released.
 """
@@ -16,8 +16,6 @@ from .instruction import Instruction, by_value, defines, uniform
 from .special import WARP_SIZE
 from .types import B32, PRED
 from .warp import WHOLE_WARP
-
-ENTRY_REGISTERS = "registers per thread at entry"  # a key of Launch.constants
 
 _NAMED_BARRIERS = 16
 
@@ -173,55 +171,3 @@ def _cluster_barrier(instruction: Instruction) -> Op:
         lambda block, lanes: "waiting for all threads of the cluster to arrive at its barrier",
     )
     return Op(lambda block, lanes: block.unit(_ClusterBarrier).wait(lanes), gate)
-
-
-class _RegisterPool(Unit):
-    """Counts registers per thread, summed over warps.
-
-    The manual wants a whole warpgroup to run one setmaxnreg, but Triton's warps run different ones, and that works.
-    """
-
-    def __init__(self, block: Block) -> None:
-        super().__init__(block)
-        entry = block.launch.constants[ENTRY_REGISTERS]
-        if entry is None:
-            raise Fault("illegal", "setmaxnreg needs a kernel with .maxntid, .reqntid or .maxnreg")
-        self.held: list[int] = [entry] * block.space.warps
-        self.total = sum(self.held)
-
-    def affordable(self, lanes: Lanes, count: int) -> Lanes:
-        free, granted = self.total - sum(self.held), []
-        for warp in lanes.warp_list:
-            if count - self.held[warp] <= free:
-                free -= count - self.held[warp]
-                granted.append(warp)
-        return lanes.in_warps(granted)
-
-    def change(self, lanes: Lanes, count: int, grows: bool) -> None:
-        for warp in lanes.warp_list:
-            if count < self.held[warp] if grows else count > self.held[warp]:
-                direction = "raise" if grows else "lower"
-                raise Fault("illegal", f"cannot {direction} {self.held[warp]} registers per thread to {count}")
-            self.held[warp] = count
-        self.block.cluster.events += 1
-
-    def explain(self, count: int) -> str:
-        held = ", ".join(map(str, self.held))
-        return f"waiting for {count} registers per thread; the warps hold {held} of {self.total}"
-
-
-@defines("setmaxnreg", since=90)
-def _set_registers(instruction: Instruction) -> list[Op]:
-    instruction.expect(1)
-    instruction.ignore("sync", "aligned", "u32")
-    grows, count = instruction.need("inc", "dec") == "inc", instruction.immediate(instruction.operands[0])
-    if count % 8 or not 24 <= count <= 256:
-        raise Fault("illegal", f"the register count must be a multiple of 8 from 24 to 256, not {count}")
-    gate = Gate(
-        lambda block, lanes: block.unit(_RegisterPool).affordable(lanes, count),
-        lambda block, lanes: block.unit(_RegisterPool).explain(count),
-    )
-    return [
-        Op(gate=WHOLE_WARP),
-        Op(lambda block, lanes: block.unit(_RegisterPool).change(lanes, count, grows), gate),
-    ]

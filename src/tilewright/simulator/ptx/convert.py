@@ -6,12 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from ..engine.block import Block
+from ..engine.exact import by_fractions, odd_from_integers
 from ..engine.lanes import Array, Lanes
 from ..engine.program import Step
 from ..errors import Fault
 from .floating import clamp_negative, clamp_to_unit
 from .instruction import Instruction, defines
-from .rounding import MODES, TO_INTEGER, by_fractions, flush, narrow, odd_from_integers, widen
+from .rounding import MODES, TO_INTEGER, flush, narrow, widen
 from .special import CLOCK_REGISTERS
 from .symbols import LOCAL_WINDOW, SHARED_WINDOW, WINDOW_SHIFT
 from .types import BF16, F16, F32, F64, PRED, TYPES, Type, as_float32

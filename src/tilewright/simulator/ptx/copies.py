@@ -80,11 +80,8 @@ def _copy(instruction: Instruction) -> Step:
     hinted = "L2::cache_hint" in instruction.take_prefixed("L2::")
     instruction.expect(3 + hinted, 4 + hinted)
     operands = instruction.operands[: len(instruction.operands) - hinted]
-    target, source, size = (
-        instruction.address(operands[0]),
-        instruction.address(operands[1]),
-        instruction.immediate(operands[2]),
-    )
+    target, source = (instruction.address(operand) for operand in operands[:2])
+    size = instruction.immediate(operands[2])
     if size not in ((16,) if level == "cg" else (4, 8, 16)):
         raise Fault("illegal", f"cp.async.{level} cannot copy {size} bytes")
     ignores = instruction.register_type(str(operands[-1]).lstrip("!")) is PRED

@@ -8,6 +8,8 @@ from ..errors import Fault, SimulationError
 from . import (  # noqa: F401  (each adds its instructions to DEFINITIONS)
     atomics,
     barriers,
+    bits,
+    comparisons,
     convert,
     copies,
     floating,
@@ -15,6 +17,7 @@ from . import (  # noqa: F401  (each adds its instructions to DEFINITIONS)
     mbarrier,
     memory,
     mma,
+    register_pool,
     tcgen05,
     tensor_memory,
     tma,

@@ -1,4 +1,4 @@
-"""Floating-point arithmetic and comparisons, in all widths and packed.
+"""Floating-point arithmetic, in all widths and packed.
 
 Results with a rounding mode are exact to the bit, apart from the payload of a NaN. The `.approx` instructions give
 the correctly rounded value, which is within the error that the manual allows but not what the hardware gives.
@@ -11,14 +11,13 @@ from fractions import Fraction
 
 import numpy as np
 
+from ..engine.exact import by_fractions, fma64, odd_sum
 from ..engine.lanes import Array
 from ..engine.program import Step
 from ..errors import Fault
-from .instruction import Instruction, defines
-from .rounding import MODES, by_fractions, flush, fma64, limits, narrow, odd_sum, widen
+from .instruction import Function, Instruction, defines
+from .rounding import MODES, flush, limits, narrow, widen
 from .types import F32, F64, PRED, TYPES, Type, as_float32
-
-Function = Callable[..., Array]
 
 
 def _exact_root(x: Fraction) -> Fraction:
@@ -47,20 +46,6 @@ _APPROXIMATE: dict[str, Function] = {
     "cos": np.cos,
     "tanh": np.tanh,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-}
-
-_ORDERED = {"eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
-COMPARISONS: dict[str, Function] = {
-    **_ORDERED,
-    "ne": lambda a, b: (a < b) | (a > b),
-    "neu": np.not_equal,
-    "equ": lambda a, b: ~((a < b) | (a > b)),
-    "ltu": lambda a, b: ~(a >= b),
-    "leu": lambda a, b: ~(a > b),
-    "gtu": lambda a, b: ~(a <= b),
-    "geu": lambda a, b: ~(a < b),
-    "num": lambda a, b: (a == a) & (b == b),
-    "nan": lambda a, b: (a != a) | (b != b),
 }
 
 

@@ -17,6 +17,7 @@ from .parser import Address, Operand, Statement, Variable, parse_integer
 from .symbols import Frame, Symbols
 from .types import B32, B64, PRED, TYPES, Type, is_literal
 
+Function = Callable[..., Array]
 Reader = Callable[[list[Array]], Array]
 Writer = Callable[[Block, Array, Lanes], None]
 Definition = Callable[["Instruction"], Step | Op | list[Op]]
@@ -233,3 +234,7 @@ def each_thread(step: Step) -> Step:
                 raise Fault(fault.kind, fault.message, thread) from None
 
     return run
+
+
+def nothing(block: Block, lanes: Lanes) -> None:
+    """The step of an instruction that has no effect here."""

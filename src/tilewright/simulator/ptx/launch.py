@@ -10,9 +10,9 @@ from ..engine.block import Dim3, Launch
 from ..engine.lanes import LaneSpace
 from ..engine.memory import GlobalMemory, Region
 from ..errors import SimulationError
-from .barriers import ENTRY_REGISTERS
 from .decoder import Kernel, decode
 from .parser import parse
+from .register_pool import ENTRY_REGISTERS
 from .special import DYNAMIC_SHARED_BYTES, MULTIPROCESSORS, WARP_SIZE
 from .symbols import PARAMETERS, SHARED_START, aligned_bytes, size_of
 

@@ -1,4 +1,4 @@
-"""ld, st, ldmatrix, stmatrix, fences and cache hints."""
+"""ld, st, ldmatrix, stmatrix, addresses in other blocks, fences and cache hints."""
 
 from collections.abc import Callable
 
@@ -11,10 +11,10 @@ from ..engine.program import Op, Step
 from ..errors import Fault
 from . import spaces
 from .atomics import SCOPES, strong_access
-from .instruction import Instruction, defines
+from .instruction import Instruction, defines, nothing
 from .parser import Operand
 from .symbols import RANK_SHIFT, SHARED_WINDOW
-from .types import B32, Type
+from .types import B32, B64, Type
 from .warp import WHOLE_WARP, require_whole_warps
 
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "weak")
@@ -35,14 +35,14 @@ def _qualifiers(instruction: Instruction, address: Operand) -> tuple[str, str | 
     return space, ordering, type, count
 
 
-def gatherer(instruction: Instruction, names: tuple[str, ...], type: Type) -> Callable[[Block, Lanes], Array]:
+def _gatherer(instruction: Instruction, names: tuple[str, ...], type: Type) -> Callable[[Block, Lanes], Array]:
     """Reads a vector operand as one cell per active thread."""
     readers = [instruction.reader(name, type, wider=True) for name in names]
     cell = CELL[type.size * len(names)]
     return lambda block, lanes: np.array([read(block.registers)[lanes.index] for read in readers]).T.ravel().view(cell)
 
 
-def scatterer(instruction: Instruction, names: tuple[str, ...], type: Type) -> Callable[[Block, Array, Lanes], None]:
+def _scatterer(instruction: Instruction, names: tuple[str, ...], type: Type) -> Callable[[Block, Array, Lanes], None]:
     """Writes one cell per active thread to a vector operand."""
     writers = [instruction.writer(name, type, wider=True, packed=True) for name in names]
     if len(writers) == 1:
@@ -59,7 +59,7 @@ def scatterer(instruction: Instruction, names: tuple[str, ...], type: Type) -> C
 def _load(instruction: Instruction) -> Step:
     space, ordering, type, count = _qualifiers(instruction, instruction.operands[1])
     address, size = instruction.address(instruction.operands[1]), type.size * count
-    scatter = scatterer(instruction, instruction.vector(instruction.operands[0], count), type)
+    scatter = _scatterer(instruction, instruction.vector(instruction.operands[0], count), type)
 
     def parameter(block: Block, lanes: Lanes) -> None:
         if parameter not in block.launch.constants:
@@ -81,7 +81,7 @@ def _load(instruction: Instruction) -> Step:
 def _store(instruction: Instruction) -> Step:
     space, ordering, type, count = _qualifiers(instruction, instruction.operands[0])
     address = instruction.address(instruction.operands[0])
-    gather = gatherer(instruction, instruction.vector(instruction.operands[1], count), type)
+    gather = _gatherer(instruction, instruction.vector(instruction.operands[1], count), type)
 
     def strong(block: Block, lanes: Lanes) -> None:
         new, addresses = gather(block, lanes), address(block, lanes)
@@ -140,10 +140,6 @@ def _rank_of_address(instruction: Instruction) -> Step:
     return instruction.compute(lambda a: (a >> RANK_SHIFT & 0xFF).astype(np.uint32), B32, [instruction.type()])
 
 
-def nothing(block: Block, lanes: Lanes) -> None:
-    """The step of an instruction that has no effect here."""
-
-
 @defines("fence", "membar")
 def _fence(instruction: Instruction) -> Step:
     """Memory is sequentially consistent here, so only the fence towards the asynchronous proxy means anything."""
@@ -160,3 +156,12 @@ def _hint(instruction: Instruction) -> Step:
     """Prefetches never fault, and launches run one after another."""
     instruction.modifiers.clear()
     return nothing
+
+
+@defines("createpolicy")
+def _create_policy(instruction: Instruction) -> Step:
+    """A cache policy is only a hint, so any value will do."""
+    instruction.ignore("fractional", "range", "cvt", "global", "L2", "b64")
+    instruction.take_prefixed("L2::")
+    write = instruction.writer(instruction.operands[0], B64)
+    return lambda block, lanes: write(block, np.zeros(block.space.width, np.uint64), lanes)

@@ -1,7 +1,7 @@
 """Blackwell's tensor memory: 128 lanes by 512 columns of 32 bits in each block, with its allocation, loads and stores.
 
 Every access is asynchronous, and belongs to an agent (see engine/clocks.py): a warp's loads, its stores, or a thread's
-multiplications. Accesses always cover whole bands of 16 lanes, so stamps are kept by band and column.
+products and copies. Accesses always cover whole bands of 16 lanes, so stamps are kept by band and column.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,7 @@ from ..engine.lanes import Array, Lanes
 from ..engine.program import Gate, Op, Step
 from ..errors import Fault
 from . import spaces
-from .instruction import Instruction, defines, uniform
-from .memory import nothing
+from .instruction import Instruction, defines, nothing, uniform
 from .types import B32
 from .warp import WARPGROUP, WHOLE_WARP, require_whole_warps
 
@@ -192,19 +191,14 @@ def _transfer(instruction: Instruction) -> Op:
     halves = bool(instruction.take("pack::16b" if loads else "unpack::16b"))
     instruction.expect(2 + splits)
     count = _SHAPES[shape][0] * int(instruction.need(*(f"x{1 << n}" for n in range(8)))[1:])
-    names, address = (
-        instruction.vector(instruction.operands[0 if loads else -1], count),
-        instruction.address(instruction.operands[loads]),
-    )
+    names = instruction.vector(instruction.operands[0 if loads else -1], count)
+    address = instruction.address(instruction.operands[loads])
     slots = [instruction.destination(name, B32) if loads else instruction.source(name, B32) for name in names]
     thread = np.arange(32)
     lane_of, column_of = np.broadcast_arrays(*_SHAPES[shape][1](thread, np.arange(count)[:, None]))
     if halves:  # each register is spread over the low halves of two columns
-        thread, lane_of, column_of = (
-            thread.repeat(2),
-            lane_of.repeat(2, 1),
-            2 * column_of.repeat(2, 1) + np.arange(64) % 2,
-        )
+        thread, lane_of = thread.repeat(2), lane_of.repeat(2, 1)
+        column_of = 2 * column_of.repeat(2, 1) + np.arange(64) % 2
     if splits:
         column_of = column_of + thread // 16 * instruction.immediate(instruction.operands[1 + loads])
     height, columns = int(lane_of.max()) + 1, np.unique(column_of)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..engine.atomic_order import rounds
 from ..engine.block import Block, Unit
 from ..engine.lanes import Array, Lanes
 from ..engine.memory import CELL, check_alignment
@@ -17,7 +18,7 @@ from ..engine.program import Op, Step
 from ..engine.shared import GRANULE
 from ..errors import Fault
 from . import mbarrier, spaces
-from .atomics import OPERATIONS, operation, rounds
+from .atomics import OPERATIONS, operation
 from .instruction import Instruction, defines, each_thread, uniform
 from .parser import Address, Operand
 from .tensor_map import FIELDS, MAP_BYTES, decode_tensor_map, swizzled
@@ -197,9 +198,8 @@ def _store(block: Block, lanes: Lanes, offset: int, extent: _Extent, reduction: 
             return
         combine, dtype = operation(reduction, extent.type), extent.type.dtype
         for chosen in rounds(block, index):
-            cells[index[chosen]] = combine(cells[index[chosen]].view(dtype), pieces[chosen].view(dtype)).view(
-                cells.dtype
-            )
+            combined = combine(cells[index[chosen]].view(dtype), pieces[chosen].view(dtype))
+            cells[index[chosen]] = combined.view(cells.dtype)
 
     stores.unwritten.append((stores.committed + 1, effect))
 
@@ -249,12 +249,7 @@ def _publish_map(instruction: Instruction) -> Op:
             group = lanes.in_warps([warp])
             words = 4 * group.lane_of
             start = uniform(source(block, group), group, "the address of the tensor map")
-            spaces.store(
-                block,
-                group,
-                "global",
-                target(block, group) + words,
-                spaces.load(block, group, "shared", start + words, 4),
-            )
+            values = spaces.load(block, group, "shared", start + words, 4)
+            spaces.store(block, group, "global", target(block, group) + words, values)
 
     return Op(run, WHOLE_WARP)

@@ -23,7 +23,8 @@ from tilewright.targets.nvidia.facts import architecture, target_named
 from tilewright.targets.nvidia.hopper import TENSOR_MAP_TYPE, Hopper
 from tilewright.targets.nvidia.instructions import Nvidia
 from tilewright.targets.nvidia.ptx import CONVERGENT
-from tilewright.targets.nvidia.tcgen05 import Blackwell, TensorPlan, plan_with_tensor_memory
+from tilewright.targets.nvidia.tcgen05 import Blackwell
+from tilewright.targets.nvidia.tensor_memory import TensorPlan, plan_with_tensor_memory
 
 TRIPLE = "nvptx64-nvidia-cuda"
 TOLERATED_SPILL = 128  # bytes a thread

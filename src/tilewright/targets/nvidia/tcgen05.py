@@ -11,7 +11,6 @@ be waiting for a phase of an mbarrier when the one after it completes.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 
 from tilewright import ir
@@ -22,27 +21,23 @@ from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import to_words
 from tilewright.gpu.layout import Layout, axes_of, log2
 from tilewright.gpu.ops import View
-from tilewright.gpu.pipeline import Plan, plan_kernel
-from tilewright.gpu.scaling import drop_marks, remark_widening
 from tilewright.gpu.target import GpuTarget
 from tilewright.ir import Value
 from tilewright.llvm.emitter import Emitter, Reg
-from tilewright.targets.binary import Options
-from tilewright.targets.nvidia.facts import scaled_kind, with_tensor_memory
+from tilewright.targets.nvidia.facts import scaled_kind
 from tilewright.targets.nvidia.hopper import Hopper
 from tilewright.targets.nvidia.ptx import asm, operands
 from tilewright.targets.nvidia.tensor_memory import (
-    COLUMNS,
     LANES,
     SCALE_SLOTS,
     SCALES_IN_WORD,
     Area,
-    Columns,
+    ScaleArea,
     TensorLoad,
     TensorMma,
+    TensorPlan,
     TensorStore,
     TensorWait,
-    place_in_tensor_memory,
     scale_areas,
 )
 
@@ -62,37 +57,6 @@ _KINDS = {
     ir.i8: ("i8", 1),
 }
 _E2M1_ALONE, _E2M1_WITH_GAPS = 1, 5
-
-
-@dataclasses.dataclass
-class TensorPlan(Plan):
-    columns: Columns = Columns()  # noqa: RUF009  A block that finds too few free waits until another has finished.
-
-
-def plan_with_tensor_memory(
-    kernel: ir.Kernel, target: GpuTarget, options: Options, stages: dict[str, str] | None
-) -> Plan:
-    """A `TensorPlan` if the target has tcgen05 and the kernel's dots suit it, and otherwise the usual plan."""
-    richer = with_tensor_memory(target)
-    if richer is None or not any(isinstance(op, ir.Dot) for op in kernel.walk()):
-        return plan_kernel(kernel, target, options, stages)
-    plan = plan_kernel(kernel.clone(), richer, options, stages)
-    columns = place_in_tensor_memory(plan.consumer)
-    if columns.total > COLUMNS and columns.scale_slot:
-        for op in plan.consumer.kernel.walk():
-            if isinstance(op, TensorMma) and op.scales:
-                remark_widening(kernel, op, f"the tiles and their scales need more than {COLUMNS} columns")
-        drop_marks(kernel)
-        return plan_with_tensor_memory(kernel, target, options, stages)
-    if columns.total > COLUMNS:
-        kernel.remark(None, "dot", f"no tcgen05: the tiles need more than {COLUMNS} columns", declined=True)
-        return plan_kernel(kernel, target, options, stages)
-    if not columns.total:
-        return plan
-    plan.consumer.kernel.remark(None, "dot", f"{columns.total} columns of tensor memory")
-    if stages is not None:
-        stages["in tensor memory"] = ir.to_text(plan.consumer.kernel)
-    return TensorPlan(**vars(plan), columns=columns)
 
 
 class Blackwell(Hopper):
@@ -228,24 +192,30 @@ def _instruction_descriptor(op: TensorMma, n: int, first_scale: int) -> int:
 
 
 def _store_scales(t: Threads, op: TensorMma, number: Reg) -> Reg:
-    """Gives the slot's first column. Each of four warps writes the copy in its own lanes."""
+    """Fills the slot of the product with this number, once the last to use it has finished. Gives its first column."""
     gpu = _blackwell_of(t)
     slot = gpu.first_column + gpu.columns.areas + (number & SCALE_SLOTS - 1) * gpu.columns.scale_slot
     gpu.wait_for(number - SCALE_SLOTS)
     asm(t.out, "tcgen05.fence::after_thread_sync;")
-    for scales, area, order in zip(op.scales, scale_areas(*op.scales), (1, -1), strict=True):
-        layout, tile = t.layout(scales), t.tiles[scales]
-        columns = [area.offset(*layout.axes.coordinates(basis)[::order]) for basis in layout.warps[2:]]
-        own = slot + t.linear([32 << 16, 64 << 16, *columns], gpu.warp)
-        is_owner = t.out.icmp("eq", t.thread & (layout.copies & -LANES), 0)
-        rows = range(0, min([layout.axes.extents[order < 0], *(32 * column for column in columns if column)]), 32)
-        for first in range(0, area.depth, SCALES_IN_WORD):
-            names = [layout.axes.index(*(row, first + at)[::order]) for row in rows for at in range(SCALES_IN_WORD)]
-            words = to_words(t.out, [tile.get(name, tile[0]) for name in names])
-            text = f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [$0], {operands(1, len(words))};"
-            asm(t.out, text, own + (area.first + area.offset(0, first)), *words, when=is_owner)
+    for row_axis, (scales, area) in enumerate(zip(op.scales, scale_areas(*op.scales), strict=True)):
+        _store_side(t, scales, row_axis, area, slot)
     asm(t.out, "tcgen05.wait::st.sync.aligned;")
     return slot
+
+
+def _store_side(t: Threads, scales: Value, row_axis: int, area: ScaleArea, slot: Reg) -> None:
+    """Each warp of a group writes the copy in its own lanes. Further groups take the later rows."""
+    layout, tile, axes = t.layout(scales), t.tiles[scales], axes_of(scales.shape)
+    group_rows = [axes.coordinate(basis, row_axis) for basis in layout.warps[2:]]
+    own = slot + t.linear([32 << 16, 64 << 16, *(area.offset(row, 0) for row in group_rows)], _blackwell_of(t).warp)
+    is_first_group = t.out.icmp("eq", t.thread & (layout.copies & -LANES), 0)  # of those that hold the same rows
+    rows = range(0, min(filter(None, group_rows), default=axes.extents[row_axis]), 32)
+    for first in range(0, area.depth, SCALES_IN_WORD):
+        places = [(row, first + at) for row in rows for at in range(SCALES_IN_WORD)]
+        names = [axes.index(*place[::-1] if row_axis else place) for place in places]
+        words = to_words(t.out, [tile.get(name, tile[0]) for name in names])
+        text = f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [$0], {operands(1, len(words))};"
+        asm(t.out, text, own + (area.first + area.offset(0, first)), *words, when=is_first_group)
 
 
 @lowers(TensorMma, table=Blackwell.lowerings)

@@ -25,11 +25,14 @@ from tilewright.analysis.ranges import constant
 from tilewright.analysis.runs import padded
 from tilewright.gpu.layout import axes_of
 from tilewright.gpu.ops import Mma, MmaWait, View
-from tilewright.gpu.pipeline import Role
-from tilewright.gpu.target import MmaAtom
+from tilewright.gpu.pipeline import Plan, Role, plan_kernel
+from tilewright.gpu.scaling import drop_marks, remark_widening
+from tilewright.gpu.target import GpuTarget, MmaAtom
 from tilewright.ir import Effect, Op, Type, Value
 from tilewright.ir.core import op
 from tilewright.passes.dead_code import keep_carried
+from tilewright.targets.binary import Options
+from tilewright.targets.nvidia.facts import with_tensor_memory
 
 LANES, COLUMNS, FEWEST_COLUMNS = 128, 512, 32  # a column has 32 bits in each lane
 SCALE_SLOTS, SCALES_IN_WORD = 2, 4
@@ -125,8 +128,8 @@ def scale_areas(a_scales: Value, b_scales: Value) -> tuple[ScaleArea, ScaleArea]
 
 
 class Columns(NamedTuple):
-    areas: int = 0
-    scale_slot: int = 0
+    areas: int
+    scale_slot: int
 
     @property
     def total(self) -> int:
@@ -135,7 +138,38 @@ class Columns(NamedTuple):
         return used and padded(used)
 
 
-def place_in_tensor_memory(role: Role) -> Columns:
+@dataclasses.dataclass
+class TensorPlan(Plan):
+    # A block that finds too few free waits until another has finished.
+    columns: Columns = dataclasses.field(kw_only=True)
+
+
+def plan_with_tensor_memory(
+    kernel: ir.Kernel, target: GpuTarget, options: Options, stages: dict[str, str] | None
+) -> Plan:
+    """A `TensorPlan` if the target has tcgen05 and the kernel's dots suit it, and otherwise the usual plan."""
+    richer = with_tensor_memory(target)
+    if richer is None or not any(isinstance(op, ir.Dot) for op in kernel.walk()):
+        return plan_kernel(kernel, target, options, stages)
+    plan = plan_kernel(kernel.clone(), richer, options, stages)
+    columns = _place(plan.consumer)
+    if columns.total > COLUMNS and columns.scale_slot:
+        for product in _scaled_products(plan.consumer):
+            remark_widening(kernel, product, f"the tiles and their scales need more than {COLUMNS} columns")
+        drop_marks(kernel)
+        return plan_with_tensor_memory(kernel, target, options, stages)
+    if columns.total > COLUMNS:
+        kernel.remark(None, "dot", f"no tcgen05: the tiles need more than {COLUMNS} columns", declined=True)
+        return plan_kernel(kernel, target, options, stages)
+    if not columns.total:
+        return plan
+    plan.consumer.kernel.remark(None, "dot", f"{columns.total} columns of tensor memory")
+    if stages is not None:
+        stages["in tensor memory"] = ir.to_text(plan.consumer.kernel)
+    return TensorPlan(**vars(plan), columns=columns)
+
+
+def _place(role: Role) -> Columns:
     """Rewrites the role's asynchronous products."""
     rewriter = _Rewriter()
     rewriter.rewrite(role.kernel.body)
@@ -148,8 +182,11 @@ def place_in_tensor_memory(role: Role) -> Columns:
                 area.first = max(area.first, other.first + other.columns)
         live.append(area)
         end = max(end, area.first + area.columns)
-    scaled = [op for op in role.kernel.walk() if isinstance(op, TensorMma) and op.scales]
-    return Columns(end, max((scale_areas(*op.scales)[1].end for op in scaled), default=0))
+    return Columns(end, max((scale_areas(*each.scales)[1].end for each in _scaled_products(role)), default=0))
+
+
+def _scaled_products(role: Role) -> list[TensorMma]:
+    return [each for each in role.kernel.walk() if isinstance(each, TensorMma) and each.scales]
 
 
 class _Rewriter:
