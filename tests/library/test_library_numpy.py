@@ -67,6 +67,7 @@ HEAD, IMAGE = zeros(1, 2, 4, 8), zeros(1, 3, 4, 4)
         (lambda: kernels.conv2d(IMAGE, zeros(2, 3, 5, 5)), "does not fit"),
         (lambda: kernels.conv2d(IMAGE, zeros(2, 3, 1, 1), stride=0), "stride must be a whole number"),
         (lambda: kernels.shift_conv(IMAGE, zeros(2, 3), [1, 2, 3]), "a pair of integers"),
+        (lambda: kernels.shift_conv(IMAGE, zeros(2, 3), [([0], [0])] * 3), "a pair of integers"),
         (lambda: kernels.shift_conv(IMAGE, zeros(2, 3), [(0, 0.5)] * 3), "each of shifts"),
         (lambda: kernels.softmax(zeros(2, 3), 2), "dim must be a whole number from -2 to 1"),
         (lambda: kernels.layer_norm(zeros(2, 3), zeros(2)), "layer_norm: weight must have"),

@@ -5,6 +5,9 @@ from library_checks import assert_near, f16, random, torch
 
 from tilewright import kernels
 from tilewright.errors import UnsupportedError
+from tilewright.kernels.support.tiling import machine_of
+from tilewright.runtime import devices
+from tilewright.runtime.arrays import HOST, Place
 
 
 def block(x, w, gain, labels):
@@ -42,6 +45,17 @@ def test_a_missing_gradient_is_an_error(device):
     out = kernels.shift_conv(random(device, 1, 1, 1, 1).requires_grad_(), random(device, 1, 1), [(0, 0)])
     with pytest.raises(UnsupportedError, match="no gradient of shift_conv"):
         out.sum().backward()
+
+
+def test_tiles_are_chosen_for_the_amd_gpu_that_pytorch_calls_cuda(monkeypatch):
+    class OnAGpu(torch.Tensor):
+        is_cpu, device = False, torch.device("cuda:1")
+
+    asked, cpu = [], devices.open_device(HOST, "cpu")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(devices, "device_for", lambda place: asked.append(place) or cpu)
+    machine_of(OnAGpu())
+    assert asked == [Place("hip", 1)]
 
 
 def test_mixing_arrays_and_tensors_is_refused():

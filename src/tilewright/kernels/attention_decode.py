@@ -112,4 +112,4 @@ def decode_attention(q: Array, k: Array, v: Array, lengths: Array = None, *, sca
     if lengths is not None:
         check.shaped("lengths", lengths, q.shape[:1], INDICES)
         lengths = arrays.dense(lengths)
-    return decode_attention_op(queries[:, :, 0], k, v, lengths, scale).reshape(q.shape)
+    return arrays.reshaped(decode_attention_op(queries[:, :, 0], k, v, lengths, scale), q.shape)

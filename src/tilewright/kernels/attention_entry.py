@@ -27,7 +27,8 @@ def check_heads(check: Checker, q: Array, k: Array, v: Array, scale: float | Non
     check.same("the shape", k=list(k.shape), v=list(v.shape))
     check.same("the batch size", q=q.shape[0], k=k.shape[0])
     check.same("the size of a head", q=q.shape[3], k=k.shape[3])
-    if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
+    left_over = q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]
+    if left_over:
         raise check.error(f"the {q.shape[1]} heads of q are not a multiple of the {k.shape[1]} heads of k")
     if not 1 <= q.shape[3] <= MAX_DIM:
         raise check.error(f"the size of a head must be from 1 to {MAX_DIM}, not {q.shape[3]}")

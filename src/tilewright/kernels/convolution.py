@@ -128,7 +128,7 @@ def conv2d_op(out: Array, x: Array, w: Array, bias: Array, stride: Pair, padding
     plan = plan.with_step(fitting(C, min(plan.TK, 64)))
     out_at = (F, 1) if arrays.memory_order(out) == list(CHANNELS_LAST) else strides(out)
     conv_kernel[(cdiv(pixels, plan.TM) * cdiv(F, plan.TN),)](
-        out, x, w, bias if bias is None else arrays.dense(bias), out_at, strides(x), strides(w),
+        out, x, w, arrays.dense(bias), out_at, strides(x), strides(w),
         pixels, H, W, out_h, out_w, C, F, (R, S), tuple(stride), tuple(padding), tuple(dilation),
         max(cdiv(C, plan.TK), 1), wide_type(x), index_type(out, x, w), **plan.config(),
     )  # fmt: skip

@@ -127,7 +127,7 @@ def aligned(x: Array) -> Array:
 
 def operand_name(a: Array, b: Array) -> str | None:
     """The type in which two arrays are multiplied, or None if both are fp8."""
-    names = {type_name(a), type_name(b)} - set(FP8)
+    names = {name for name in (type_name(a), type_name(b)) if name not in FP8}
     if len(names) == 2:
         return "float64" if "float64" in names else "float32"
     return names.pop() if names else None
@@ -146,7 +146,7 @@ def multiply(
     if machine.is_gpu and batch * M * N * K >= WORTH_PADDING:
         a, b = aligned(a), aligned(b)
     grid = (batch * plan.splits * cdiv(M, plan.TM) * cdiv(N, plan.TN),)
-    bias = bias if bias is None else arrays.dense(bias)
+    bias = arrays.dense(bias)
     a_at, b_at = ((steps[0] * (batch > 1), *steps[1:]) for steps in (strides(a), strides(b)))
     common = a_at, b_at, tuple(a.shape[1:]), tuple(b.shape[1:]), M, N, batch * plan.splits, plan.splits
     if plan.splits == 1:
@@ -268,7 +268,7 @@ def matmul(
         raise check.error(f"activation must be None or one of {', '.join(ACTIVATIONS)}, not {activation!r}")
     if precision not in PRECISIONS:
         raise check.error(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-    dtype = operand_name(a, b) or "bfloat16" if out_dtype is None else _result_name(check, out_dtype)
+    dtype = (operand_name(a, b) or "bfloat16") if out_dtype is None else _result_name(check, out_dtype)
     if right.ndim == 2:  # one tall product, which also sums the gradient of `b` over the batch
         batch, left, right = list(left.shape[:-2]), arrays.as_rows(left)[None], right[None]
     else:
@@ -277,4 +277,5 @@ def matmul(
         right = arrays.stretched(right, (*batch, K, N)).reshape(math.prod(batch), K, N)
     keep = activation is not None and wants_gradient(a, b, bias)
     out = matmul_op(left, right, bias, scale, activation or "", precision, dtype, keep)[0]
-    return out.reshape((*batch, *[M] * (a.ndim > 1), *[N] * (b.ndim > 1)))
+    rows, columns = [M] if a.ndim > 1 else [], [N] if b.ndim > 1 else []  # a vector's axis is dropped again
+    return arrays.reshaped(out, (*batch, *rows, *columns))

@@ -7,15 +7,7 @@ from typing import Any
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.kernels.support import arrays
-from tilewright.kernels.support.arrays import (
-    Array,
-    Checker,
-    empty,
-    index_type,
-    strides,
-    wide_name,
-    wide_type,
-)
+from tilewright.kernels.support.arrays import Array, Checker, empty, index_type, strides, wide_name, wide_type
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.pieces import Strides, Tile, column_sum, load_matrix, span, store_matrix
 from tilewright.kernels.support.tiling import cdiv, row_config
@@ -120,8 +112,8 @@ def affine_gradient_kernel(
 )
 def norm_op(out: Array, stats: Array, x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> None:
     config = row_config(x)
-    weight, bias = (v if v is None else arrays.dense(v) for v in (weight, bias))
-    norm_kernel[(cdiv(len(x), config["ROWS"]),)](
+    weight, bias = arrays.dense(weight), arrays.dense(bias)
+    norm_kernel[(cdiv(x.shape[0], config["ROWS"]),)](
         out, stats, x, weight, bias, strides(x), *x.shape, eps, centre, wide_type(x), index_type(out, x), **config
     )
 
@@ -131,8 +123,8 @@ def norm_op(out: Array, stats: Array, x: Array, weight: Array, bias: Array, eps:
     results=lambda x, *_: empty(x, x.shape),
 )
 def norm_input_gradient_op(out: Array, x: Array, grad: Array, stats: Array, weight: Array, centre: bool) -> None:
-    config, weight = row_config(x, held=2), weight if weight is None else arrays.dense(weight)
-    input_gradient_kernel[(cdiv(len(x), config["ROWS"]),)](
+    config, weight = row_config(x, held=2), arrays.dense(weight)
+    input_gradient_kernel[(cdiv(x.shape[0], config["ROWS"]),)](
         out, x, grad, stats, weight, strides(x), strides(grad), *x.shape, centre, index_type(out, x, grad), **config
     )
 
@@ -165,7 +157,7 @@ def _normalise(function: str, x: Array, weight: Array, bias: Array, eps: float, 
     for name, vector in ("weight", weight), ("bias", bias):
         if vector is not None:
             check.shaped(name, vector, x.shape[-1:])
-    return norm_op(arrays.as_rows(x), weight, bias, check.number("eps", eps, 0), centre)[0].reshape(x.shape)
+    return arrays.from_rows(norm_op(arrays.as_rows(x), weight, bias, check.number("eps", eps, 0), centre)[0], x)
 
 
 def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:

@@ -71,7 +71,7 @@ def softmax_gradient_kernel(
 @operator("(Tensor x) -> Tensor", results=lambda x: empty(x, x.shape))
 def softmax_op(out: Array, x: Array) -> None:
     config = row_config(x)
-    softmax_kernel[(cdiv(len(x), config["ROWS"]),)](
+    softmax_kernel[(cdiv(x.shape[0], config["ROWS"]),)](
         out, x, strides(x), *x.shape, wide_type(x), index_type(out, x), **config
     )
 
@@ -79,7 +79,7 @@ def softmax_op(out: Array, x: Array) -> None:
 @operator("(Tensor y, Tensor grad) -> Tensor", results=lambda y, _: empty(y, y.shape))
 def softmax_gradient_op(out: Array, y: Array, grad: Array) -> None:
     config = row_config(y, held=2)
-    softmax_gradient_kernel[(cdiv(len(y), config["ROWS"]),)](
+    softmax_gradient_kernel[(cdiv(y.shape[0], config["ROWS"]),)](
         out, arrays.dense(y), grad, strides(grad), *y.shape, wide_type(y), index_type(out, grad), **config
     )
 
@@ -94,5 +94,6 @@ def softmax(x: Array, dim: int = -1) -> Array:
     check = Checker("softmax")
     check.array("x", x, axes="..., columns")
     dim = check.whole("dim", dim, -x.ndim, x.ndim - 1)
-    moved = x.swapaxes(dim, -1)
-    return softmax_op(arrays.as_rows(moved)).reshape(moved.shape).swapaxes(dim, -1)
+    if dim not in (-1, x.ndim - 1):
+        return softmax(x.swapaxes(dim, -1)).swapaxes(dim, -1)
+    return arrays.from_rows(softmax_op(arrays.as_rows(x)), x)

@@ -105,9 +105,10 @@ def shift_conv(x: Array, w: Array, shifts: Any) -> Array:
     pairs = shifts.tolist() if hasattr(shifts, "tolist") else shifts
     try:
         flat = [shift for down, right in pairs for shift in (down, right)]
+        distinct = set(flat)
     except (TypeError, ValueError):
         raise check.error("shifts must hold a pair of integers for each channel") from None
     check.same("the number of channels", x=x.shape[1], shifts=len(flat) // 2)
-    for shift in set(flat):
+    for shift in distinct:
         check.whole("each of shifts", shift, -MAX_SHIFT, MAX_SHIFT)
     return shift_conv_op(x, w, flat)

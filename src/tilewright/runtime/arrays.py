@@ -168,7 +168,7 @@ def read_array(value: Any) -> Array | None:
         return _read_dlpack(value)
     if hasattr(value, "data_ptr") and hasattr(value, "dtype"):
         device = getattr(value, "device", None)
-        place = _torch_place(device) if hasattr(device, "type") else None
+        place = torch_place(device) if hasattr(device, "type") else None
         return Array(value, value.data_ptr(), element_type(value.dtype), place, *EVERYWHERE)
     return None
 
@@ -188,13 +188,13 @@ def _dense_strides(shape: Sequence[int], size: int) -> list[int]:
     return strides[::-1]
 
 
-def _torch_place(device: Any) -> Place:
+def torch_place(device: Any) -> Place:
     kind = "hip" if device.type == "cuda" and sys.modules["torch"].version.hip else device.type
     return Place(kind, device.index or 0)
 
 
 def _read_torch(tensor: Any, torch: Any) -> Array:
-    dtype, place = element_type(tensor.dtype), _torch_place(tensor.device)
+    dtype, place = element_type(tensor.dtype), torch_place(tensor.device)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise LaunchError("sparse and nested tensors cannot be passed to a kernel", hint="pass their values")
     if place.kind == "meta" or hasattr(tensor, "fake_mode"):

@@ -19,13 +19,14 @@ LAUNCH_VARIABLES = (
 )
 
 
-def _both(ours: str | None, tritons: str | None) -> str | None:
-    return (tritons or ours) if os.environ.get(ALIAS_VARIABLE) == "1" else (ours or tritons)
+def _either(ours: str | None, tritons: str | None) -> str | None:
+    """Whichever is set. If both are, Triton's wins under the alias."""
+    return tritons if tritons and (not ours or os.environ.get(ALIAS_VARIABLE) == "1") else ours
 
 
 def setting(name: str) -> str | None:
-    """TILEWRIGHT_<name> or TRITON_<name>. Under the alias the second wins."""
-    return _both(os.environ.get(f"TILEWRIGHT_{name}"), os.environ.get(f"TRITON_{name}"))
+    """TILEWRIGHT_<name> or TRITON_<name>."""
+    return _either(os.environ.get(f"TILEWRIGHT_{name}"), os.environ.get(f"TRITON_{name}"))
 
 
 def is_true(text: str | None, default: bool = False) -> bool:
@@ -41,17 +42,17 @@ def interpreting() -> bool:
 
 
 def host_target() -> str:
-    return _both(os.environ.get("TILEWRIGHT_TARGET"), "interpreter" if interpreting() else None) or "cpu"
+    return _either(os.environ.get("TILEWRIGHT_TARGET"), "interpreter" if interpreting() else None) or "cpu"
 
 
 def gpu_target() -> str | None:
     """None leaves the choice to the device."""
-    return _both(os.environ.get("TILEWRIGHT_GPU_TARGET"), "interpreter" if interpreting() else None)
+    return _either(os.environ.get("TILEWRIGHT_GPU_TARGET"), "interpreter" if interpreting() else None) or None
 
 
 def cache_directory() -> Path:
     tritons = os.environ.get("TRITON_CACHE_DIR")
-    if chosen := _both(os.environ.get("TILEWRIGHT_CACHE_DIR"), tritons and os.path.join(tritons, "tilewright")):
+    if chosen := _either(os.environ.get("TILEWRIGHT_CACHE_DIR"), tritons and os.path.join(tritons, "tilewright")):
         return Path(os.path.expanduser(chosen))
     if home := os.environ.get("TRITON_HOME"):
         return Path(home, ".triton", "cache", "tilewright")

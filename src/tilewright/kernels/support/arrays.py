@@ -31,7 +31,7 @@ class InputError(LaunchError, ValueError, TypeError):
 
 
 def is_torch(x: object) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+    return x is not None and "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def type_name(x: Array) -> str:
@@ -71,12 +71,14 @@ class Checker:
         if type_name(x) not in types:
             raise self.error(f"{name} is {type_name(x)}, but must be {' or '.join(types)}")
         if axes is not None:
-            count = len(axes.split(", "))
-            if x.ndim < count - 1 if axes.startswith("...") else x.ndim != count:
+            count = axes.count(",") + 1
+            fits = x.ndim >= count - 1 if axes.startswith("...") else x.ndim == count
+            if not fits:
                 raise self.error(f"{name} must be [{axes}], but has the shape {list(x.shape)}")
         home = x.device if tensor else None
-        self.first = self.first or (name, home)
-        if home != self.first[1]:
+        if self.first is None:
+            self.first = name, home
+        elif home != self.first[1]:
             homes = ["a NumPy array" if at is None else f"a tensor on {at}" for at in (self.first[1], home)]
             raise self.error(f"{self.first[0]} is {homes[0]}, but {name} is {homes[1]}")
 
@@ -129,14 +131,22 @@ def index_type(*arrays: Array) -> tl.dtype:
 def empty(like: Array, shape: Shape, dtype: str | None = None, order: Sequence[int] | None = None) -> Array:
     """A new array where `like` is. `order` lists its axes from the slowest in memory to the fastest."""
     if order is not None:
-        return permuted(
-            empty(like, [shape[axis] for axis in order], dtype), [order.index(k) for k in range(len(shape))]
-        )
+        in_memory = empty(like, [shape[axis] for axis in order], dtype)
+        return permuted(in_memory, [order.index(axis) for axis in range(len(shape))])
     if is_torch(like):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
+        return like.new_empty(*_spread(shape), dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
     if dtype in ("bfloat16", *FP8):
         import ml_dtypes  # noqa: F401  (gives NumPy these names)
     return np.empty(shape, dtype or like.dtype)
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    return x.reshape(*_spread(shape))
+
+
+def _spread(shape: Shape) -> Sequence[Any]:
+    """PyTorch reads sizes twice as fast from separate arguments as from a sequence, but it needs at least one."""
+    return shape if len(shape) else [()]
 
 
 def converted(x: Array, dtype: str) -> Array:
@@ -152,12 +162,20 @@ def stretched(x: Array, shape: Shape) -> Array:
 
 
 def dense(x: Array) -> Array:
+    """None, for an optional array, stays None."""
+    if x is None:
+        return None
     return x.contiguous() if is_torch(x) else np.ascontiguousarray(x)
 
 
 def as_rows(x: Array) -> Array:
     """Two axes: the last, and all the others together. It is a view where the strides allow."""
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def from_rows(rows: Array, like: Array) -> Array:
+    """Undoes `as_rows`."""
+    return rows if like.ndim == 2 else reshaped(rows, like.shape)
 
 
 def memory_order(x: Array) -> list[int]:

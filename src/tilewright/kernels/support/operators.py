@@ -33,6 +33,8 @@ _registering = threading.Lock()
 
 
 class Operator:
+    """`fill` takes the `count` outputs that `results` allocates, and then the op's arguments."""
+
     def __init__(self, schema: str, results: Callable[..., Any], fill: Callable[..., None]) -> None:
         self.name, self.schema, self.results, self.fill = fill.__name__.removesuffix("_op"), schema, results, fill
         self.count = schema.partition("->")[2].count("Tensor")
@@ -99,8 +101,11 @@ def _is_watched(args: Sequence[Any]) -> bool:
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return True
     plain, recording = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
-    tensors = [x for x in args if hasattr(x, "requires_grad")]
-    return any(type(x) not in plain or (recording and x.requires_grad) or x.is_meta or x.is_neg() for x in tensors)
+    for x in args:
+        is_tensor = hasattr(x, "requires_grad")
+        if is_tensor and (type(x) not in plain or (recording and x.requires_grad) or x.is_meta or x.is_neg()):
+            return True
+    return False
 
 
 def _register(name: str) -> bool:

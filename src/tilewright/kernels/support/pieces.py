@@ -7,11 +7,11 @@ from typing import Any
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.kernels.support.arrays import Array, empty, index_type, strides, wide_type
+from tilewright.kernels.support.arrays import Array, empty, index_type, strides, wide_name, wide_type
 from tilewright.kernels.support.operators import operator
 from tilewright.kernels.support.tiling import cdiv, fitting
 
-# Annotations for what a kernel is given. The compiler reads none of these two.
+# Annotations for what a kernel is given. The compiler reads neither.
 Tile = Any  # a pointer, a number or a tile at run time, or None
 Strides = Any  # a tuple with one stride for each axis of an array
 
@@ -65,7 +65,7 @@ def column_sum(out: Array, x: Array) -> None:
     TM = fitting(rows, 16, least=1)
     TN, blocks = 2048 // TM, cdiv(rows, TM)
     parts = max(min(blocks // 8, 512 // max(cdiv(cols, TN), 1)), 1)
-    sums = out if parts == 1 else empty(x, (parts, cols), "float64" if x.itemsize == 8 else "float32")
+    sums = out if parts == 1 else empty(x, (parts, cols), wide_name(x))
     column_sum_kernel[(cdiv(cols, TN), parts)](
         sums, x, strides(x), rows, cols, cdiv(blocks, parts), TM, TN, wide_type(x), index_type(x)
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.kernels.support.arrays import Array, on_host
 from tilewright.runtime import devices
-from tilewright.runtime.arrays import HOST, Place
+from tilewright.runtime.arrays import HOST, torch_place
 
 Config = dict[str, Any]
 
@@ -26,7 +26,7 @@ def _describe(device: devices.Device) -> Machine:
 
 
 def machine_of(x: Array) -> Machine:
-    place = HOST if on_host(x) else Place(x.device.type, x.device.index or 0)
+    place = HOST if on_host(x) else torch_place(x.device)
     return _describe(devices.device_for(place))
 
 
