@@ -6,17 +6,16 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import sys
-import weakref
-from collections.abc import Callable, Sequence
-from ctypes import c_float, c_int, c_uint64, c_void_p
+from collections.abc import Sequence
+from ctypes import c_int, c_uint64, c_void_p
 from typing import Any
 
 from tilewright import ir
-from tilewright.errors import LaunchError, OutOfResources, PTXASError, TilewrightError
+from tilewright.errors import LaunchError, OutOfResources, PTXASError
 from tilewright.runtime.arrays import Place
 from tilewright.runtime.devices import gpu_abi
-from tilewright.runtime.devices.protocol import Device, Launch, NativeCall, Program, Timer
+from tilewright.runtime.devices.gpu import Calls, Gpu
+from tilewright.runtime.devices.protocol import Launch, NativeCall, Program
 from tilewright.targets.binary import Binary, HostNumber, Options
 from tilewright.targets.nvidia import driver as cuda
 from tilewright.targets.nvidia.driver import DeviceAttribute, FunctionAttribute, LaunchAttributeId
@@ -33,8 +32,20 @@ _PROPERTIES = {
 }
 
 
-class CudaDevice(Device):
-    largest_grid = gpu_abi.LARGEST_GRID
+class CudaDevice(Gpu):
+    driver: cuda.Driver
+    calls = Calls(
+        synchronize="cuCtxSynchronize",
+        is_capturing="cuStreamIsCapturing",
+        free="cuMemFree_v2",
+        fill="cuMemsetD8Async",
+        record_event="cuEventRecord",
+        await_event="cuEventSynchronize",
+        time_between="cuEventElapsedTime",
+        destroy_event="cuEventDestroy_v2",
+    )
+    property_attributes = _PROPERTIES
+    flush_bytes = 256 << 20
 
     def __init__(self, target: str | None, ordinal: int) -> None:
         self.driver, self.place = cuda.open_driver(), Place("cuda", ordinal)
@@ -52,59 +63,30 @@ class CudaDevice(Device):
     def context(self) -> int:
         return self.driver.query(c_void_p, "cuDevicePrimaryCtxRetain", self.handle)
 
-    def attribute(self, attribute: DeviceAttribute) -> int:
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return self.driver.inside(self.context)
+
+    def attribute(self, attribute: int) -> int:
         return self.driver.query(c_int, "cuDeviceGetAttribute", attribute, self.handle)
 
-    def call(self, name: str, *args: object) -> None:
-        with self.driver.inside(self.context):
-            self.driver.call(name, *args)
+    def new_event(self) -> int:
+        return self.query(c_void_p, "cuEventCreate", 0)
 
-    def query(self, result_type: Any, name: str, *args: object) -> Any:
-        with self.driver.inside(self.context):
-            return self.driver.query(result_type, name, *args)
+    def new_memory(self, size: int) -> int:
+        return self.query(c_uint64, "cuMemAlloc_v2", size)
 
     def adjust(self, options: Options) -> Options:
         if self.target != f"sm_{self.capability}":
             return options  # older code keeps its own target's limits, and `load` checks them
         return dataclasses.replace(options, shared_limit=self.shared_limit)
 
-    def properties(self) -> dict[str, int]:
-        return {name: self.attribute(attribute) for name, attribute in _PROPERTIES.items()}
-
     def load(self, binary: Binary, params: Sequence[ir.Element]) -> Program:
-        with self.driver.inside(self.context):
+        with self.current():
             return CudaProgram(self, binary, params)
-
-    def current_stream(self) -> int:
-        torch = _torch_on_cuda()
-        return torch._C._cuda_getCurrentRawStream(self.place.ordinal) if torch else 0
-
-    def is_capturing(self, stream: int) -> bool:
-        status = c_int()
-        self.call("cuStreamIsCapturing", stream, ctypes.byref(status))
-        return status.value != 0
-
-    def synchronize(self) -> None:
-        self.call("cuCtxSynchronize")
-
-    def allocate(self, size: int) -> tuple[object, int]:
-        if torch := _torch_on_cuda():  # its allocator may be holding all of the device's free memory
-            tensor = torch.empty(size, dtype=torch.uint8, device=str(self.place))
-            return tensor, tensor.data_ptr()
-        owner, address = _Allocation(), self.query(c_uint64, "cuMemAlloc_v2", max(size, 1))
-        weakref.finalize(owner, self._free, address).atexit = False
-        return owner, address
-
-    def _free(self, address: int) -> None:
-        with contextlib.suppress(TilewrightError):  # the context may be lost, and the memory with it
-            self.call("cuMemFree_v2", address)
 
     def copy(self, destination: int, source: int, size: int, stream: int = 0) -> None:
         if size:
             self.call("cuMemcpyAsync", destination, source, size, stream)
-
-    def timer(self, stream: int) -> Timer:
-        return EventTimer(self, stream)
 
     @functools.cached_property
     def spare_memory(self) -> tuple[object, int]:
@@ -116,15 +98,6 @@ class CudaDevice(Device):
         # An empty array has no address, and a tensor map must have one.
         self.driver.encode_tensor_map(aligned, element_bytes, address or self.spare_memory[1], *layout)
         return ctypes.string_at(aligned, cuda.TENSOR_MAP_BYTES)
-
-
-class _Allocation:
-    pass
-
-
-def _torch_on_cuda() -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
 class CudaProgram(Program):
@@ -168,7 +141,7 @@ class CudaProgram(Program):
 
     def launch(self, launch: Launch) -> None:
         device, binary = self.device, self.binary
-        with device.driver.inside(device.context):
+        with device.current():
             blocks, parameters = gpu_abi.blocks_and_parameters(
                 binary, self.params, launch, device.multiprocessors, device.encode_tensor_map
             )
@@ -201,43 +174,3 @@ def _number_words(number: HostNumber) -> list[int]:
     for coefficient, factors in number.terms:
         words += coefficient, len(factors), *factors
     return words
-
-
-class EventTimer(Timer):
-    """Times on the device, with the L2 cache emptied before each sample.
-
-    Emptying it also keeps the device busy while the host prepares the launch, so host time stays out of the sample.
-    """
-
-    FLUSH_BYTES = 256 << 20
-
-    def __init__(self, device: CudaDevice, stream: int) -> None:
-        super().__init__()
-        self.device, self.stream = device, stream
-        self.flush_memory = device.allocate(self.FLUSH_BYTES)
-
-    def sample(self, call: Callable[[], object]) -> None:
-        start, end = (self.device.query(c_void_p, "cuEventCreate", 0) for _ in range(2))
-        try:
-            with self.device.driver.inside(self.device.context):
-                self.device.driver.call("cuMemsetD8Async", self.flush_memory[1], 0, self.FLUSH_BYTES, self.stream)
-                self.device.driver.call("cuEventRecord", start, self.stream)
-                call()
-                self.device.driver.call("cuEventRecord", end, self.stream)
-        except BaseException:
-            with contextlib.suppress(TilewrightError):
-                self._destroy(start, end)
-            raise
-        self.samples.append((start, end))
-
-    def milliseconds(self) -> list[float]:
-        events, self.samples, times = self.samples, [], []
-        for start, end in events:
-            self.device.call("cuEventSynchronize", end)
-            times.append(self.device.query(c_float, "cuEventElapsedTime", start, end))
-            self._destroy(start, end)
-        return times
-
-    def _destroy(self, *events: int) -> None:
-        for event in events:
-            self.device.call("cuEventDestroy_v2", event)

@@ -6,20 +6,17 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import sys
 import threading
-import weakref
-from collections.abc import Callable, Sequence
-from ctypes import c_float, c_int, c_void_p
-from typing import Any
+from collections.abc import Sequence
+from ctypes import c_int, c_void_p
 
 from tilewright import ir
-from tilewright.errors import LaunchError, OutOfResources, TilewrightError
+from tilewright.errors import LaunchError, OutOfResources
 from tilewright.gpu import log
 from tilewright.runtime.arrays import Place
-from tilewright.runtime.devices import gpu_abi
-from tilewright.runtime.devices.protocol import Device, Grid, Launch, NativeCall, Program, Timer, argument_bytes
-from tilewright.targets.amd import driver
+from tilewright.runtime.devices.gpu import Calls, Gpu
+from tilewright.runtime.devices.protocol import Grid, Launch, NativeCall, Program, argument_bytes
+from tilewright.targets.amd import driver as hip
 from tilewright.targets.amd.driver import DeviceAttribute
 from tilewright.targets.binary import Binary, Options
 
@@ -40,78 +37,52 @@ def check_grid(grid: Grid, threads: int) -> None:
         raise LaunchError(f"an AMD GPU runs at most {most} programs of {threads} threads along axis 0, not {grid[0]}")
 
 
-class HipDevice(Device):
-    largest_grid = gpu_abi.LARGEST_GRID
+class HipDevice(Gpu):
+    driver: hip.Runtime
+    calls = Calls(
+        synchronize="hipDeviceSynchronize",
+        is_capturing="hipStreamIsCapturing",
+        free="hipFree",
+        fill="hipMemsetD8Async",
+        record_event="hipEventRecord",
+        await_event="hipEventSynchronize",
+        time_between="hipEventElapsedTime",
+        destroy_event="hipEventDestroy",
+    )
+    property_attributes = _PROPERTIES
+    flush_bytes = 512 << 20  # twice the last-level cache of an MI300X
 
     def __init__(self, target: str | None, ordinal: int) -> None:
-        self.runtime, self.place = driver.open_runtime(), Place("hip", ordinal)
-        model, self.target = self.runtime.names(ordinal)
+        self.driver, self.place = hip.open_runtime(), Place("hip", ordinal)
+        model, self.target = self.driver.names(ordinal)
         self.name = model or self.target
         if target not in (None, self.target):
             raise LaunchError(f"code for {target} cannot run on {self.name}, which is {self.target}")
         self.shared_limit = self.attribute(DeviceAttribute.MaxSharedMemoryPerBlock)
 
-    def attribute(self, attribute: DeviceAttribute) -> int:
-        return self.runtime.query(c_int, "hipDeviceGetAttribute", attribute, self.place.ordinal)
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return self.driver.on(self.place.ordinal)
 
-    def call(self, name: str, *args: object) -> None:
-        with self.runtime.on(self.place.ordinal):
-            self.runtime.call(name, *args)
+    def attribute(self, attribute: int) -> int:
+        return self.driver.query(c_int, "hipDeviceGetAttribute", attribute, self.place.ordinal)
 
-    def query(self, result_type: Any, name: str, *args: object) -> Any:
-        with self.runtime.on(self.place.ordinal):
-            return self.runtime.query(result_type, name, *args)
+    def new_event(self) -> int:
+        return self.query(c_void_p, "hipEventCreate")
+
+    def new_memory(self, size: int) -> int:
+        return self.query(c_void_p, "hipMalloc", size)
 
     def adjust(self, options: Options) -> Options:
         return dataclasses.replace(options, shared_limit=self.shared_limit)
 
-    def properties(self) -> dict[str, int]:
-        return {name: self.attribute(attribute) for name, attribute in _PROPERTIES.items()}
-
     def load(self, binary: Binary, params: Sequence[ir.Element]) -> Program:
         return HipProgram(self, binary, params)
-
-    def current_stream(self) -> int:
-        torch = _torch_on_hip()
-        return torch._C._cuda_getCurrentRawStream(self.place.ordinal) if torch else 0
-
-    def is_capturing(self, stream: int) -> bool:
-        status = c_int()
-        self.call("hipStreamIsCapturing", stream, ctypes.byref(status))
-        return status.value != 0
-
-    def synchronize(self) -> None:
-        self.call("hipDeviceSynchronize")
-
-    def allocate(self, size: int) -> tuple[object, int]:
-        if torch := _torch_on_hip():  # its allocator may be holding all of the device's free memory
-            tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.place.ordinal}")
-            return tensor, tensor.data_ptr()
-        owner, address = _Allocation(), self.query(c_void_p, "hipMalloc", max(size, 1))
-        weakref.finalize(owner, self._free, address).atexit = False
-        return owner, address
-
-    def _free(self, address: int) -> None:
-        with contextlib.suppress(TilewrightError):  # the device may be lost, and the memory with it
-            self.call("hipFree", address)
 
     def copy(self, destination: int, source: int, size: int, stream: int = 0) -> None:
         """Waits for the copy, since HIP does not promise to have finished with the host's memory otherwise."""
         if size:
-            self.call("hipMemcpyAsync", destination, source, size, driver.COPY_BY_ADDRESS, stream)
+            self.call("hipMemcpyAsync", destination, source, size, hip.COPY_BY_ADDRESS, stream)
             self.call("hipStreamSynchronize", stream)
-
-    def timer(self, stream: int) -> Timer:
-        return EventTimer(self, stream)
-
-
-class _Allocation:
-    pass
-
-
-def _torch_on_hip() -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch is not None and torch.version.hip and torch.cuda.is_initialized() else None
 
 
 class HipProgram(Program):
@@ -151,7 +122,7 @@ class HipProgram(Program):
             self.device.call("hipModuleLaunchKernel", *args, None)
 
     def native_call(self) -> NativeCall | None:
-        runtime, binary = self.device.runtime, self.binary
+        runtime, binary = self.device.driver, self.binary
         if self.messages or binary.extra.get("launch_cooperative_grid"):
             return None
         words = [*map(runtime.address, ("hipModuleLaunchKernel", "hipGetDevice")), self.device.place.ordinal]
@@ -166,40 +137,3 @@ class HipProgram(Program):
         buffer = ctypes.create_string_buffer(size)
         self.device.copy(ctypes.addressof(buffer), address + offset, size, stream)
         return buffer.raw
-
-
-class EventTimer(Timer):
-    """Times on the device, with its caches emptied before each sample."""
-
-    FLUSH_BYTES = 512 << 20  # twice the last-level cache of an MI300X
-
-    def __init__(self, device: HipDevice, stream: int) -> None:
-        super().__init__()
-        self.device, self.stream = device, stream
-        self.flush_memory = device.allocate(self.FLUSH_BYTES)
-
-    def sample(self, call: Callable[[], object]) -> None:
-        device = self.device
-        start, end = (device.query(c_void_p, "hipEventCreate") for _ in range(2))
-        try:
-            device.call("hipMemsetD8Async", self.flush_memory[1], 0, self.FLUSH_BYTES, self.stream)
-            device.call("hipEventRecord", start, self.stream)
-            call()
-            device.call("hipEventRecord", end, self.stream)
-        except BaseException:
-            with contextlib.suppress(TilewrightError):
-                self._destroy(start, end)
-            raise
-        self.samples.append((start, end))
-
-    def milliseconds(self) -> list[float]:
-        events, self.samples, times = self.samples, [], []
-        for start, end in events:
-            self.device.call("hipEventSynchronize", end)
-            times.append(self.device.query(c_float, "hipEventElapsedTime", start, end))
-            self._destroy(start, end)
-        return times
-
-    def _destroy(self, *events: int) -> None:
-        for event in events:
-            self.device.call("hipEventDestroy", event)

@@ -138,9 +138,14 @@ def argument_bytes(element: ir.Element, value: Number) -> bytes:
     import ml_dtypes
     import numpy
 
-    narrow = {"f16": numpy.float16, "bf16": ml_dtypes.bfloat16, "f8e4m3": ml_dtypes.float8_e4m3fn}
+    narrow = {
+        ir.f16: numpy.float16,
+        ir.bf16: ml_dtypes.bfloat16,
+        ir.f8e4m3: ml_dtypes.float8_e4m3fn,
+        ir.f8e5m2: ml_dtypes.float8_e5m2,
+    }
     with numpy.errstate(over="ignore"):
-        return numpy.array(float(value)).astype(narrow.get(str(element), ml_dtypes.float8_e5m2)).tobytes()
+        return numpy.array(float(value)).astype(narrow[element]).tobytes()  # type: ignore[index]
 
 
 def argument_slots(params: Sequence[ir.Element], values: Sequence[Number]) -> bytes:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewright import ir, simulator
-from tilewright.errors import KernelError, Span
+from tilewright.errors import KernelError, LaunchError, Span
 from tilewright.runtime.devices import gpu_abi
 from tilewright.runtime.devices.interpreted import regions
 from tilewright.runtime.devices.protocol import Device, Launch, Program
@@ -43,8 +44,7 @@ class SimulatedProgram(Program):
 
     def launch(self, launch: Launch) -> None:
         binary, memory = self.binary, [simulator.Region(*region) for region in regions(launch)]
-        seed = int(os.environ.get("TILEWRIGHT_SIM_SEED") or 0)
-        try:
+        with faults_reported():
             blocks, parameters = gpu_abi.blocks_and_parameters(
                 binary, self.params, launch, MULTIPROCESSORS, simulator.encode_tensor_map
             )
@@ -56,9 +56,22 @@ class SimulatedProgram(Program):
                 parameters,
                 memory,
                 cluster=(1 + binary.paired, 1, 1),
-                seed=seed,
+                seed=chosen_seed(),
                 global_races=True,
             )
-        except simulator.SimulationError as error:
-            span = Span(error.file, error.line) if error.file and error.line else None
-            raise KernelError(f"{error.kind}: {error.message}", span) from error
+
+
+def chosen_seed() -> int:
+    text = os.environ.get("TILEWRIGHT_SIM_SEED") or "0"
+    if not text.isdecimal():
+        raise LaunchError(f"TILEWRIGHT_SIM_SEED must be a whole number from 0 up, not {text!r}")
+    return int(text)
+
+
+@contextlib.contextmanager
+def faults_reported() -> Iterator[None]:
+    try:
+        yield
+    except simulator.SimulationError as error:
+        span = Span(error.file, error.line) if error.file and error.line else None
+        raise KernelError(f"{error.kind}: {error.message}", span) from error

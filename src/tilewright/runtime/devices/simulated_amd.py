@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from tilewright import ir, simulator
-from tilewright.errors import KernelError, Span
 from tilewright.gpu import log
 from tilewright.runtime.devices import hip
 from tilewright.runtime.devices.interpreted import regions
 from tilewright.runtime.devices.protocol import Launch, Program, argument_bytes
-from tilewright.runtime.devices.simulated import SimulatedGpu
+from tilewright.runtime.devices.simulated import SimulatedGpu, SimulatedProgram, chosen_seed, faults_reported
 from tilewright.runtime.options import gpu_target
 from tilewright.simulator.amd import run_amdgcn
 from tilewright.targets.binary import Binary
@@ -30,10 +28,7 @@ class SimulatedAmdGpu(SimulatedGpu):
         return SimulatedAmdProgram(binary, params)
 
 
-class SimulatedAmdProgram(Program):
-    def __init__(self, binary: Binary, params: Sequence[ir.Element]) -> None:
-        self.binary, self.params = binary, params
-
+class SimulatedAmdProgram(SimulatedProgram):
     def launch(self, launch: Launch) -> None:
         binary, messages = self.binary, log.messages_of(self.binary)
         hip.check_grid(launch.grid, binary.threads)
@@ -43,13 +38,10 @@ class SimulatedAmdProgram(Program):
         if messages:
             memory.append(simulator.Region("the log", written.ctypes.data, written.size))
             parameters.append(argument_bytes(ir.i64, written.ctypes.data))
-        seed = int(os.environ.get("TILEWRIGHT_SIM_SEED") or 0)
+        shape = launch.grid, binary.threads, binary.shared_bytes
         try:
-            shape = launch.grid, binary.threads, binary.shared_bytes
-            run_amdgcn(binary.asm["amdgcn"], *shape, parameters, memory, seed=seed, global_races=True)
-        except simulator.SimulationError as error:
-            span = Span(error.file, error.line) if error.file and error.line else None
-            raise KernelError(f"{error.kind}: {error.message}", span) from error
+            with faults_reported():
+                run_amdgcn(binary.asm["amdgcn"], *shape, parameters, memory, seed=chosen_seed(), global_races=True)
         finally:  # a failed assertion comes first, being the likely cause of any other fault
             if messages:
                 log.report(messages, lambda offset, size: written[offset : offset + size].tobytes())

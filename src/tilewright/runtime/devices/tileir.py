@@ -23,7 +23,7 @@ class TileIrDevice(CudaDevice):
         return options
 
     def load(self, binary: Binary, params: Sequence[ir.Element]) -> Program:
-        with self.driver.inside(self.context):
+        with self.current():
             return TileIrProgram(self, binary, params)
 
 

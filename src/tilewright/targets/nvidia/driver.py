@@ -1,6 +1,6 @@
 """The CUDA driver, through ctypes: the few calls that loading, launching and timing a kernel take.
 
-The native launcher calls two of these by address, which is why the library is opened here rather than through
+The native launcher calls some of these by address, which is why the library is opened here rather than through
 `cuda-bindings`. Names, numbers and layouts are those of cuda.h, CUDA 12.0 and later.
 """
 
@@ -25,7 +25,7 @@ TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 TENSOR_MAP_L2_128_BYTES = 2
 POINTER_DEVICE_ORDINAL = 9
 JIT_ERROR_LOG, JIT_ERROR_LOG_SIZE = 5, 6
-FAULTS = range(710, 720)  # with 700 and 702: a kernel failed on the device, and the context is lost
+FAULTS = (700, 702, *range(710, 720))  # a kernel failed on the device, and the context is lost
 
 
 class DeviceAttribute(enum.IntEnum):
@@ -35,7 +35,6 @@ class DeviceAttribute(enum.IntEnum):
     MULTIPROCESSOR_COUNT = 16
     MEMORY_CLOCK_RATE = 36
     GLOBAL_MEMORY_BUS_WIDTH = 37
-    L2_CACHE_SIZE = 38
     COMPUTE_CAPABILITY_MAJOR = 75
     COMPUTE_CAPABILITY_MINOR = 76
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -153,10 +152,9 @@ class Driver:
         self.function("cuGetErrorName")(status, byref(name))
         self.function("cuGetErrorString")(status, byref(text))
         message = f"{call} failed with {(name.value or b'error').decode()} ({status}): {(text.value or b'').decode()}"
-        if status in FAULTS or status in (700, 702):
-            return KernelError(
-                message, hint="an earlier kernel failed on the device; `tilewright check` can find where"
-            )
+        if status in FAULTS:
+            hint = "an earlier kernel failed on the device; `tilewright check` can find where"
+            return KernelError(message, hint=hint)
         return CudaError(message)
 
     def device_name(self, device: int) -> str:
@@ -205,17 +203,9 @@ class Driver:
         rank = len(extents)
         arrays = (c_uint64 * rank)(*extents), (c_uint64 * rank)(*strides), (c_uint32 * rank)(*box)
         steps = (c_uint32 * rank)(*[1] * rank)
-        modes = 0, TENSOR_MAP_SWIZZLES[swizzle_bytes], TENSOR_MAP_L2_128_BYTES, 0
-        self.call(
-            "cuTensorMapEncodeTiled",
-            destination,
-            TENSOR_MAP_TYPES[element_bytes],
-            rank,
-            address,
-            *arrays,
-            steps,
-            *modes,
-        )
+        modes = 0, TENSOR_MAP_SWIZZLES[swizzle_bytes], TENSOR_MAP_L2_128_BYTES, 0  # no interleave, and zeros outside
+        element = TENSOR_MAP_TYPES[element_bytes]
+        self.call("cuTensorMapEncodeTiled", destination, element, rank, address, *arrays, steps, *modes)
 
 
 @functools.cache
