@@ -154,6 +154,8 @@ class Mark:
         if save_path:
             folder.mkdir(parents=True, exist_ok=True)
         for bench in benchmarks:
+            if save_path:  # a name such as "GB/s" makes a subfolder
+                (folder / f"{bench.plot_name}.csv").parent.mkdir(parents=True, exist_ok=True)
             results = self._measure(bench, kwargs)
             header, rows = results.table(diff_col)
             if print_data:

@@ -34,9 +34,9 @@ def meet(arrived, seen):
 
 
 @tw.jit
-def awkward(int, größe, stream, flag):
+def awkward(int, größe, stream, INT32_MAX):
     tl.device_assert(größe > 0, 'a "size" */ of ??/ 0%s \\ é\n')
-    tl.store(int, tl.where(flag, größe, stream))
+    tl.store(int, tl.where(INT32_MAX, größe, stream))
 
 
 @tw.jit
@@ -47,3 +47,11 @@ def talkative(x):
 @tw.jit
 def copy_block(source, out):
     tl.store(out + tl.arange(0, 4)[:, None] * 8 + tl.arange(0, 8), source.load([2, 0]))
+
+
+@tw.jit
+def multiply_blocks(a, b, c, K):
+    total = tl.zeros((64, 64), tl.float32)
+    for k in range(0, K, 64):
+        total = tl.dot(a.load([0, k]), b.load([k, 0]), total)
+    c.store([0, 0], total.to(tl.float16))

@@ -148,16 +148,9 @@ def test_bundles_share_a_program_and_keep_the_users_text_as_text(tmp_path):
     assert block.tolist() == [*source[2:].tolist(), [0] * 8]
 
 
-class DriverWithContextIds(mock_cuda.MockCuda):
-    def cuCtxGetId(self, context, out):
-        ctypes.c_uint64.from_address(out).value = self.context
-        return 0 if self.context else mock_cuda.INVALID_CONTEXT
-
-
 @needs_cc
-def test_the_cuda_launcher_drives_a_simulated_hopper(tmp_path, monkeypatch):
-    monkeypatch.setitem(mock_cuda.PROTOTYPES, "cuCtxGetId", [mock_cuda.P] * 2)
-    cuda = DriverWithContextIds(path := mock_cuda.build_library(tmp_path))
+def test_the_cuda_launcher_drives_a_simulated_hopper(tmp_path):
+    cuda = mock_cuda.MockCuda(path := mock_cuda.build_library(tmp_path))
     bundle = aot.build(aot_kernels.matmul, matmul_signature("fp16", ":16", "128,128,64"), "sm_90", grid=TILES)
     library, first = load(tmp_path, bundle, link=[path]), bundle.manifest["variants"][0]
     assert first["tensor_maps"] and first["resident_blocks"]
@@ -188,9 +181,8 @@ def test_the_cuda_launcher_drives_a_simulated_hopper(tmp_path, monkeypatch):
 
 
 @needs_cc
-def test_paired_blocks_come_in_even_numbers(tmp_path, monkeypatch):
-    monkeypatch.setitem(mock_cuda.PROTOTYPES, "cuCtxGetId", [mock_cuda.P] * 2)
-    cuda = DriverWithContextIds(path := mock_cuda.build_library(tmp_path))
+def test_paired_blocks_come_in_even_numbers(tmp_path):
+    cuda = mock_cuda.MockCuda(path := mock_cuda.build_library(tmp_path))
     cuda.simulates = False
     cuda.cuCtxSetCurrent(mock_cuda.CONTEXTS[0])
     kernel = aot.build(aot_kernels.matmul, matmul_signature("fp16", ":16", "128,128,64"), "sm_90").kernels[0]
@@ -221,7 +213,16 @@ def test_compile_takes_a_signature_and_gives_a_kernel_to_launch(tmp_path):
     assert {variant["threads"] for variant in aot.read_manifest(tmp_path / "scale.manifest.json")["variants"]} == {64}
 
 
+def test_a_descriptor_whose_rows_are_whole_gets_a_variant_that_stores_with_tma():
+    signature = "tensordesc<fp16[64, 64]>," * 3 + "i32"
+    bundle = aot.build(aot_kernels.multiply_blocks, signature, "sm_90", disjoint=True, assemble=False)
+    whole, *_, general = bundle.manifest["variants"]
+    assert {"argument": "c.shape[1]", "multiple_of": 8} in whole["conditions"] and whole["disjoint"]
+    assert (len(whole["tensor_maps"]), len(general["tensor_maps"])) == (3, 2)
+
+
 SCALE = "*fp32,*fp32,i32,i32,fp32"
+BAD_NAMES = "../up", "float", "class", "select", "encode", "NO_NUMBER", "cuLaunchKernelEx"
 
 
 @pytest.mark.parametrize(
@@ -234,7 +235,7 @@ SCALE = "*fp32,*fp32,i32,i32,fp32"
         ([f"{SCALE},8", f"{SCALE},16"], {}, "differ in the constant BLOCK"),
         ([f"{SCALE},8", "*fp16,*fp32,i32,i32,fp32,8"], {}, r"give out the types \*fp16 and \*fp32"),
         ([f"{SCALE},8", "*fp32,*fp32,i32,i32,2.0,8"], {}, "factor is fp32 in one signature and 2.0 in another"),
-        *[(f"{SCALE},8", {"name": name}, "cannot be called") for name in ("../up", "float", "select", "encode")],
+        *[(f"{SCALE},8", {"name": name}, "cannot be called") for name in BAD_NAMES],
         (f"{SCALE},8", {"grid": "1); abort("}, "not a formula"),
         (f"{SCALE},8", {"grid": "n / BLOCK"}, "cannot use 'n / BLOCK'"),
         (f"{SCALE},8", {"grid": "factor"}, "cannot use 'factor'"),
@@ -261,8 +262,11 @@ def test_a_bundle_replaces_only_its_own_files(tmp_path):
         two.write(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     (tmp_path / "scale.c").rename(tmp_path / "scale.txt")
-    two.write(tmp_path), one.write(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {*one.files, "scale.txt"} != {*two.files, "scale.txt"}
+    (tmp_path / "scale.d").mkdir()
+    two.write(tmp_path)
+    one.write(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {*one.files, "scale.txt", "scale.d"}
+    assert two.files.keys() > one.files.keys()
     assert aot.read_manifest(tmp_path / "scale.manifest.json") == one.manifest
     (tmp_path / "scale.h").write_text("")
     with pytest.raises(aot.BuildError, match="scale.h is missing, or has changed"):

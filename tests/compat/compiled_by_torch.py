@@ -63,9 +63,8 @@ def gradients(model, x):
 
 def small_model():
     nn = torch.nn
-    return nn.Sequential(nn.Embedding(50, 24), nn.LayerNorm(24), nn.Linear(24, 40), nn.GELU(), nn.LogSoftmax(-1)).to(
-        DEVICE
-    )
+    layers = nn.Embedding(50, 24), nn.LayerNorm(24), nn.Linear(24, 40), nn.GELU(), nn.LogSoftmax(-1)
+    return nn.Sequential(*layers).to(DEVICE)
 
 
 def test_a_model_trains_as_it_does_eagerly(launched):

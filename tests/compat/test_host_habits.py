@@ -46,7 +46,8 @@ def test_a_tensor_in_the_tuning_key_does_not_slow_launches(prepared):
     torch = pytest.importorskip("torch")
     tuned = tw.autotune([tw.Config({"BLOCK": 16}), tw.Config({"BLOCK": 32})], key=["x"])(adding())
     x, out = torch.zeros(16), torch.zeros(16)
-    tuned[(1,)](x, out, 16), tuned[(1,)](x, out, 16)
+    for _ in range(2):
+        tuned[(1,)](x, out, 16)
     prepared.clear()
     tuned[(1,)](x.add_(2), out, 16)
     assert (out == 3).all() and not prepared

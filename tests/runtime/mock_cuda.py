@@ -28,7 +28,7 @@ PROTOTYPES = {
     "cuPointerGetAttribute": [P, c_int, P], "cuMemAlloc_v2": [P, c_size_t], "cuMemFree_v2": [P],
     "cuMemcpyAsync": [P, P, c_size_t, P], "cuMemsetD8Async": [P, ctypes.c_ubyte, c_size_t, P],
     "cuStreamSynchronize": [P], "cuStreamIsCapturing": [P, P], "cuEventCreate": [P, c_uint], "cuEventRecord": [P, P],
-    "cuEventSynchronize": [P], "cuEventElapsedTime": [P, P, P], "cuEventDestroy_v2": [P],
+    "cuEventSynchronize": [P], "cuEventElapsedTime": [P, P, P], "cuEventDestroy_v2": [P], "cuCtxGetId": [P, P],
 }  # fmt: skip
 INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, UNKNOWN = 1, 200, 201, 999
 ATTRIBUTES = {10: 32, 12: 65536, 13: 1980000, 16: 2, 36: 2619000, 37: 5120, 38: 50 << 20, 75: 9, 76: 0, 97: 232448}
@@ -81,7 +81,7 @@ class MockCuda:
 
     def _guarded(self, name):
         def call(*args):
-            if re.match("cu(Mod|Func|Launch|Mem|Stream|Event|CtxSync|CtxGetDev)", name) and not self.context:
+            if re.match("cu(Mod|Func|Launch|Mem|Stream|Event|CtxSync|CtxGetDev|CtxGetId)", name) and not self.context:
                 return INVALID_CONTEXT
             try:
                 return getattr(self, name, lambda *_: 0)(*args) or 0
@@ -130,6 +130,9 @@ class MockCuda:
 
     def cuCtxGetDevice(self, out):
         c_int.from_address(out).value = CONTEXTS.index(self.context)
+
+    def cuCtxGetId(self, context, out):
+        P.from_address(out).value = self.context
 
     def cuPointerGetAttribute(self, out, attribute, address):
         assert attribute == 9

@@ -84,6 +84,28 @@ def test_annotations_fix_types():
 
 
 @tw.jit
+def narrow_floats(out, a: tl.bfloat16, b: tl.float8e4nv, c: tl.float32):
+    tl.store(out, a)
+    tl.store(out + 1, b.to(tl.float32))
+
+
+@tw.jit
+def held_as_bytes(out, value: tl.float8e4b8):
+    tl.store(out, value.to(tl.float32))
+
+
+@each("target", ["interpreter", "cpu"])
+def test_narrow_floats_are_rounded_once_and_saturate(target):
+    out = np.zeros(2, np.float32)
+    narrow_floats[(1,)](out, 1 + 2**-8 + 2**-40, 1000.0, 0.0, target=target)
+    assert out.tolist() == [1 + 2**-7, 448]
+    with pytest.raises(tw.LaunchError, match="c is an integer of 2001 bits"):
+        narrow_floats[(1,)](out, 1.0, 1.0, 2**2000, target=target)
+    with pytest.raises(tw.LaunchError, match="value is declared as fp8e4b8, which a launch cannot pass"):
+        held_as_bytes[(1,)](out, 3.0, target=target)
+
+
+@tw.jit
 def unpack(job):
     tl.store(job.out, tl.load(job.inputs[0]) * job.inputs[1] + job.inputs[2])
 
@@ -126,6 +148,8 @@ def test_torch_tensors():
     ):
         with pytest.raises(tw.LaunchError, match=problem):
             scale[(1,)](unusable, out, 8)
+    with pytest.raises(tw.LaunchError, match="x: this tensor wraps another"):
+        torch.vmap(lambda row: scale[(1,)](row, out, 8))(torch.zeros(2, 8))
 
 
 def test_host_descriptors():
@@ -136,8 +160,44 @@ def test_host_descriptors():
     assert [described(copy_block, d, out, 4, 8)["source"].shape[-1].facts.divisor for d in (whole, ragged)] == [4, 1]
     copy_block.warmup(whole, out, 4, 8, grid=(1,))[(1,)](ragged, out, 4, 8)
     assert (out[:3, :7] == x[:, :7]).all() and not out[:, 7].any()
-    with pytest.raises(tw.LaunchError, match="strides must be multiples of 16 bytes"):
-        tw.TensorDescriptor.from_tensor(x.reshape(4, 6), [4, 8])
+
+
+@each(
+    ("shape", "strides", "block_shape", "problem"),
+    [
+        ([4, 6], [6, 1], [4, 8], "strides must be multiples of 16 bytes"),
+        ([3.0, 8], [8, 1], [4, 8], "shape must be whole numbers"),
+        (24, [1], [8], "shape must be whole numbers, not 24"),
+        ([3, 8], [8, 1], [8], "differ in rank"),
+    ],
+)
+def test_bad_descriptors_are_refused(shape, strides, block_shape, problem):
+    with pytest.raises(tw.LaunchError, match=problem):
+        tw.TensorDescriptor(aligned(24), shape, strides, block_shape)
+
+
+def test_a_signature_can_promise_all_that_a_launch_finds_out():
+    x, out = aligned(24).reshape(3, 8), aligned(32)
+    launched = copy_block.warmup(tw.TensorDescriptor.from_tensor(x, [4, 8]), out, 4, 8, grid=(1,)).src
+    assert tw.ASTSource(copy_block, launched.signature, launched.constants, launched.attrs).hash() == launched.hash()
+    for promise, divisor in (":16", 4), ("", 1):
+        source = tw.ASTSource.from_text(copy_block, f"tensordesc<fp32[4, 8]>{promise}, *fp32:1, 4, 8")
+        assert source.arguments["source"].shape[-1].facts.divisor == divisor and source.signature["out"] == "*fp32"
+
+
+@each(
+    ("signature", "target", "problem"),
+    [
+        ("*fp32, i32", "sm_90a", "no target called 'sm_90a'"),
+        ("*fp32, i32", 90, "a target is a name"),
+        ("*fp32, {[]}", "cpu", "no type named"),
+        ("tensordesc<fp32[4,,]>, i32", "cpu", "no type named"),
+        ({"out": "*fp32", "value": 5}, "cpu", "no type named '5'"),
+    ],
+)
+def test_bad_signatures_and_targets_are_named(signature, target, problem):
+    with pytest.raises(tw.TilewrightError, match=problem):
+        tw.compile(put, target, signature=signature)
 
 
 def read_only(array):
@@ -159,6 +219,8 @@ def read_only(array):
         ((1,), {"BLOK": 8}, "did you mean BLOCK"),
         ((1,), {"num_warps": 3}, "power of two"),
         ((1,), {"num_stages": "3"}, "num_stages must be a whole number"),
+        ((1,), {"num_warps": np.array([4, 4])}, "num_warps must be a whole number"),
+        ((1,), {"extern_libs": "libdevice.bc"}, "extern_libs must be a dictionary"),
         ((1,), {"target": "sm90"}, "no target called 'sm90'"),
         ((1,), {"target": "sm_90"}, "'sim:sm_90' simulates it"),
         (4, {}, r"write \(4,\)"),
@@ -176,6 +238,12 @@ def test_bad_launches_name_the_cause_and_the_kernel(grid, changes, problem):
         scale[grid](**arguments)
     assert "def scale(" in str(caught.value)
     assert not arguments["out"].any()
+
+
+def test_a_bad_seed_for_the_simulator_is_named(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_SIM_SEED", "random")
+    with pytest.raises(tw.LaunchError, match="TILEWRIGHT_SIM_SEED must be a whole number"):
+        put[(1,)](aligned(4), 5, target="sim:sm_80")
 
 
 def test_wrong_argument_lists_are_type_errors():

@@ -98,6 +98,8 @@ def test_hooks_and_resets_run_as_in_triton():
     x, events = aligned(16), []
     tw.autotune(blocks(8, 16), ["n"], reset_to_zero=["x"], do_bench=once)(fresh(increment))[covering](x, 16)
     assert (x == 1).all()
+    with pytest.raises(tw.LaunchError, match="reset_to_zero names 'y'"):
+        tw.autotune(blocks(8, 16), ["n"], reset_to_zero=["y"], do_bench=once)(fresh(increment))[covering](x, 16)
     hooks = {
         "pre_hook": lambda args, reset_only=False: events.append("reset" if reset_only else args["BLOCK"]),
         "post_hook": lambda args, exception: events.append(exception),

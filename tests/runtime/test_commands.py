@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -76,6 +77,18 @@ def test_do_bench_gives_milliseconds(monkeypatch):
     assert tw.runtime.timing.quantile([4, 1, 2], 0.75) == 3
 
 
+def test_do_bench_clears_gradients_before_every_call(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "cpu")
+    weight, found = types.SimpleNamespace(grad=None), []
+
+    def backward():
+        found.append(weight.grad)
+        weight.grad = 1
+
+    tw.testing.do_bench(backward, 0, 0, grad_to_none=iter([weight]))  # as `model.parameters()` is
+    assert len(found) > 3 and not any(found)
+
+
 def test_assert_close():
     tw.testing.assert_close(np.array([1.0, np.nan]), np.array([1.005, np.nan]))
     with pytest.raises(AssertionError):
@@ -97,3 +110,6 @@ def test_perf_report_prints_and_saves(tmp_path, capsys):
     assert (tmp_path / "new/<speed>.csv").read_text().split("\n")[:2] == ["m,n,one (GB/s),ten (GB/s)", "2,2,2.0,20.0"]
     assert (tmp_path / "new/<speed>.png").read_bytes().startswith(b"\x89PNG")
     assert "<speed>" not in (tmp_path / "new/results.html").read_text()
+    bench.plot_name = "GB/s"
+    measure.run(save_path=tmp_path)
+    assert {path.name for path in (tmp_path / "GB").iterdir()} == {"s.csv", "s.png"}

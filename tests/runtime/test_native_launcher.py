@@ -27,8 +27,8 @@ def test_a_repeated_launch_needs_no_python(python_launches):
 @pytest.mark.parametrize("is_tuned", [False, True])
 def test_a_launch_that_was_bound_before_its_first_call_goes_native_too(python_launches, monkeypatch, is_tuned):
     kernel, x = fresh(increment), np.zeros(8, np.float32)
-    launch = (tw.autotune([tw.Config({"BLOCK": 8})], key=[]) if is_tuned else lambda plain: plain)(kernel)[(1,)]
-    constants = {} if is_tuned else {"BLOCK": 8}
+    tuned = tw.autotune([tw.Config({"BLOCK": 8})], key=[])(kernel)
+    launch, constants = (tuned[(1,)], {}) if is_tuned else (kernel[(1,)], {"BLOCK": 8})
     launch(x, 8, **constants)
     monkeypatch.setattr(kernel, "prepare", None)
     launch(x, 8, **constants)
@@ -84,7 +84,7 @@ def test_it_picks_the_variant_that_python_picks(python_launches, monkeypatch):
 
 
 def interface_for(source, built):
-    params = tuple(p.type.ir for p in tw.runtime.specialize.parameters(tuple(source.arguments.values())))
+    params = tuple(p.type.ir for p in tw.runtime.descriptions.parameters(tuple(source.arguments.values())))
     return built[0], built[1]._replace(params=params), built[2]
 
 

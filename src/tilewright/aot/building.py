@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import runtime
 from tilewright.aot import ctext, launcher
 from tilewright.aot.bundle import Bundle, make_bundle
 from tilewright.aot.entry import BuildError, make_entry
-from tilewright.frontend.parameters import DescriptorParameter, Parameter
 from tilewright.language.constants import unwrap
-from tilewright.runtime import ASTSource, CompiledKernel, GPUTarget, JITFunction, KernelInterface, specialize
-from tilewright.runtime.options import OPTION_NAMES, unknown_keyword
+from tilewright.runtime import ASTSource, CompiledKernel, GPUTarget, JITFunction, KernelInterface, descriptions
+from tilewright.runtime.jit import undecorated
+from tilewright.runtime.options import OPTION_NAMES, options_given, unknown_keyword
+from tilewright.runtime.source import signature_entries
 
 Signature = str | Mapping[str, Any]
 
@@ -40,7 +39,7 @@ def compile(
     if not isinstance(src, ASTSource) and not isinstance(signature, str | Mapping):
         problem = "compile takes an ASTSource, or a kernel and one signature"
         raise TypeError(f"{problem}; tilewright.aot.build takes several")
-    more = dict(options if isinstance(options, Mapping) else vars(options) if options else {}) | _checked(more, out)
+    more = options_given(options) | _checked(more, out)
     if isinstance(src, ASTSource):
         return runtime.compile(src, target, more)
     assert signature is not None
@@ -90,25 +89,24 @@ def build(
             raise BuildError("the interpreter has no code to build", hint="name a target such as cpu or sm_90")
         return result
 
-    kernels = {}
+    kernels: dict[str, CompiledKernel] = {}
     for signature in listed:
         arguments = _source(function, signature, constants or {}).arguments
         if disjoint:
-            arguments = _promising(arguments, "disjoint", lambda leaf: leaf.type.is_ptr())
-        # A launch from Python knows the signs of its integers. Where they make a difference, the C function looks too.
-        general = compiled(arguments)
-        usual = compiled(_promising(arguments, "non_negative", lambda leaf: leaf.type.is_int_signed()))
-        for variant in [general] if usual.asm.get("llir") == general.asm.get("llir") else [usual, general]:
-            kernels[variant.hash] = variant
+            arguments = descriptions.with_disjointness(arguments, arguments.keys(), True)
+        # A launch from Python knows more of its integers. Where that gives other code, the C function looks too.
+        non_negative = descriptions.with_non_negative_integers(arguments)
+        by_code: dict[str, CompiledKernel] = {}
+        for variant in map(compiled, (arguments, non_negative, descriptions.with_whole_rows(non_negative))):
+            by_code.setdefault(variant.asm.get("llir", ""), variant)
+        kernels |= {variant.hash: variant for variant in reversed(by_code.values())}
     return make_bundle(make_entry(name, list(kernels.values()), grid))
 
 
 def _function_in(kernel: object) -> JITFunction:
-    while isinstance(kernel, KernelInterface) and not isinstance(kernel, JITFunction):
-        kernel = getattr(kernel, "fn", None)
-    if not isinstance(kernel, JITFunction):
+    if (function := undecorated(kernel)) is None:
         raise TypeError(f"only a @jit function can be compiled, not {type(kernel).__name__}")
-    return kernel
+    return function
 
 
 def _source(function: JITFunction, signature: Signature, constants: Mapping[Any, Any]) -> ASTSource:
@@ -119,21 +117,10 @@ def _source(function: JITFunction, signature: Signature, constants: Mapping[Any,
     named = {names.get(key, key): unwrap(value) for key, value in constants.items()}
     if unknown := [key for key in named if key not in function.arg_names]:
         raise BuildError(f"{function.__name__} has no parameter {unknown[0]!r}", function.span)
-    entries = re.split(r",(?![^\[(]*[\])])", signature) if signature.strip() else []
+    entries = signature_entries(signature)
     for at, name in names.items():
         if name in named and at <= len(entries):
             entries.insert(at, "None")
         elif name in named:
             raise BuildError(f"the signature has no type for {names[len(entries)]}", function.span)
     return ASTSource.from_descriptions(function, ASTSource.from_text(function, ",".join(entries)).arguments | named)
-
-
-def _promising(arguments: Mapping[str, Any], fact: str, applies: Callable[[Parameter], bool]) -> dict[str, Any]:
-    def change(leaf: Any) -> Any:
-        if isinstance(leaf, DescriptorParameter):
-            return dataclasses.replace(leaf, base=change(leaf.base))
-        if isinstance(leaf, Parameter) and applies(leaf):
-            return Parameter(leaf.type, dataclasses.replace(leaf.facts, **{fact: True}))
-        return leaf
-
-    return {name: specialize.map_leaves(change, description) for name, description in arguments.items()}

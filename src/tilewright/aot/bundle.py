@@ -13,6 +13,7 @@ import tilewright
 from tilewright import targets
 from tilewright.aot.entry import BuildError, Entry, Variant
 from tilewright.runtime import CompiledKernel, cache
+from tilewright.runtime.source import DISJOINT
 
 FORMAT, VERSION = "tilewright bundle", 1
 MANIFEST_SUFFIX = ".manifest.json"
@@ -37,9 +38,9 @@ class Bundle:
                     raise BuildError(f"{path} is in the way, and is no part of a bundle", hint="choose another name")
             for name, content in self.files.items():
                 cache.write_atomically(folder / name, content)
-            for path in folder.glob(f"{self.name}.*"):
-                if path.name not in self.files and earlier.get(path.name) == _digest(path.read_bytes()):
-                    path.unlink()
+            for name in earlier.keys() - self.files.keys():
+                if name.startswith(f"{self.name}.") and _has_digest(folder / name, earlier[name]):
+                    (folder / name).unlink()
         except OSError as error:
             raise BuildError(f"cannot write the bundle to {folder}: {error.strerror}") from None
         return [folder / name for name in self.files]
@@ -87,7 +88,7 @@ def _describe(entry: Entry, variant: Variant) -> dict[str, Any]:
         "conditions": [{"argument": names[at], kind: value} for at, kind, value in variant.conditions],
         "constants": {name: _plain(value) for name, value in variant.constants.items()},
         "parameters": [names[at] for at in variant.passed],
-        "disjoint": any(["tw.disjoint", True] in promises for promises in kernel.src.attrs.values()),
+        "disjoint": any([DISJOINT, True] in promises for promises in kernel.src.attrs.values()),
     }
     if binary.target == "cpu":
         machine: Any = binary.extra["machine"]
@@ -105,6 +106,10 @@ def _plain(value: Any) -> Any:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _has_digest(path: Path, digest: object) -> bool:
+    return path.is_file() and _digest(path.read_bytes()) == digest
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -125,7 +130,6 @@ def read_manifest(path: str | os.PathLike[str], check_files: bool = True) -> dic
     """A bundle's manifest. Unless told not to, it checks that the files beside it are the ones described."""
     manifest = _parse(Path(path))
     for name, digest in manifest["files"].items() if check_files else ():
-        file = Path(path).with_name(name)
-        if not file.is_file() or _digest(file.read_bytes()) != digest:
+        if not _has_digest(file := Path(path).parent / name, digest):
             raise BuildError(f"{file} is missing, or has changed since it was built")
     return manifest

@@ -7,19 +7,22 @@ import re
 
 from tilewright import ir
 
-_RESERVED = frozenset(
-    """alignas alignof asm auto bitand bitor bool case catch char compl concept const consteval constexpr constinit
-    decltype default delete do double enum errno explicit export extern false float friend goto inline int linux long
-    main mutable namespace new noexcept nullptr operator private protected public register requires restrict short
-    signed sizeof static static_assert struct switch template this thread_local throw true typedef typeid typename
-    typeof union unix unsigned using virtual void volatile xor I NULL
+_KEYWORDS = frozenset(
+    """alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class co_await co_return
+    co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do double
+    dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable namespace new
+    noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
+    return short signed sizeof static static_assert static_cast struct switch template this thread_local throw true
+    try typedef typeid typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq
     """.split()  # noqa: SIM905
 )
+# Types and macros that compilers, the usual headers or a bundle's own header define.
+_TAKEN = re.compile(r"\w+_t|main|errno|linux|unix|I|NULL|EOF|(U?INT\w*|SIZE|PTRDIFF|RAND)_(MIN|MAX)|TILEWRIGHT_\w*")
 
 
 def is_usable_name(name: str) -> bool:
     """Can both C and C++ have a variable of this name?"""
-    return bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) and name not in _RESERVED and not name.endswith("_t")
+    return bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) and name not in _KEYWORDS and not _TAKEN.fullmatch(name)
 
 
 def is_in_the_c_library(name: str) -> bool:

@@ -10,7 +10,8 @@ from tilewright.errors import CompilationError
 from tilewright.frontend.parameters import DescriptorParameter, Parameter
 from tilewright.language import dtypes
 from tilewright.language.constants import Specialized
-from tilewright.runtime import CompiledKernel, specialize
+from tilewright.runtime import CompiledKernel
+from tilewright.runtime.descriptions import identity, is_passed
 
 
 class BuildError(CompilationError):
@@ -50,7 +51,7 @@ def leaves(descriptions: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if isinstance(description, DescriptorParameter):
             yield name, description.base
             yield from leaves({f"{name}.shape": description.shape, f"{name}.strides": description.strides[:-1]})
-        elif isinstance(description, tuple) and specialize.is_passed(description):
+        elif isinstance(description, tuple) and is_passed(description):
             yield from leaves({f"{name}[{at}]": item for at, item in enumerate(description)})
         else:
             yield name, description
@@ -81,7 +82,7 @@ def make_entry(name: str, kernels: Sequence[CompiledKernel], grid: str | None) -
                 if not isinstance(value, Parameter) and not _can_equal(kind, value):
                     raise BuildError(f"{leaf} is {kind.short_name} in one signature and {value!r} in another", span)
             arguments.append(Argument(leaf, kind, leaf in written))
-        elif grid is None and len(set(map(specialize.identity, values))) > 1:
+        elif grid is None and len(set(map(identity, values))) > 1:
             hint = 'say how the grid follows from it, as in grid="cdiv(n, BLOCK)"'
             raise BuildError(f"the signatures differ in the constant {leaf}, and the caller cannot know", span, hint)
 

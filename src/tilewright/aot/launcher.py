@@ -36,13 +36,11 @@ def runtime_part(name: str) -> str:
 
 
 def own_names() -> set[str]:
-    """The functions, types and tables that launchers define for themselves."""
+    """The functions, types, constants and tables that launchers define for themselves."""
     text = "".join(map(runtime_part, ("common.c", "cpu.c", "cuda.c")))
-    return {
-        "variants",
-        "assertions",
-        *re.findall(r"^(?:static [^(]*?|\} |struct )(\w+)(?:\(|;| \{)", text, re.MULTILINE),
-    }
+    defined = re.findall(r"^(?:static [^(]*?|int |\} |struct )(\w+)(?:\(|;| \{)", text, re.MULTILINE)
+    constants = re.findall(r"\b[A-Z][A-Z0-9_]+\b", re.sub(r"(?s)/\*.*?\*/", "", text))
+    return {"variants", "assertions", *defined, *constants}
 
 
 class Launcher(abc.ABC):
@@ -66,12 +64,13 @@ class Launcher(abc.ABC):
         name = self.entry.name
         return {f"{name}.h": self._header().encode(), f"{name}.c": self._source().encode(), **self.other_files()}
 
-    def _prototype(self, names: list[str], gap: str = " ") -> str:
+    def _prototype(self, names: list[str], one_a_line: bool = False) -> str:
         parameters = ["struct CUstream_st *stream"] * self.takes_stream
         parameters += [f"int64_t {axis}" for axis in _GRID if self.entry.grid is None]
         for name, argument in zip(names, self.entry.arguments, strict=True):
             parameters.append(ctext.type_name(argument.type.ir, argument.is_written) + name)
-        return f"int {self.entry.name}({gap.strip(' ') and gap}{f',{gap}'.join(parameters) or 'void'})"
+        listed = ",".join(f"\n    {parameter}" for parameter in parameters) if one_a_line else ", ".join(parameters)
+        return f"int {self.entry.name}({listed or 'void'})"
 
     def _readable_names(self) -> list[str]:
         names: list[str] = []
@@ -89,17 +88,18 @@ class Launcher(abc.ABC):
         for variant in entry.variants:
             needs = [_in_words(condition, names) for condition in variant.conditions]
             notes.append(f"- {', '.join(needs) or 'any arguments'}")
-        pointers = [
-            f"{name} {a.type.short_name}" for name, a in zip(names, entry.arguments, strict=True) if a.type.is_ptr()
-        ]
-        notes += [f"Arrays: {', '.join(pointers)}."] * bool(pointers) + [f"Grid: {entry.grid}."] * bool(entry.grid)
+        types = {name: argument.type for name, argument in zip(names, entry.arguments, strict=True)}
+        if arrays := [f"{name} {kind.short_name}" for name, kind in types.items() if kind.is_ptr()]:
+            notes.append(f"Arrays: {', '.join(arrays)}.")
+        if entry.grid:
+            notes.append(f"Grid: {entry.grid}.")
         lines = [
             f"/* {_NOTICE} */\n#ifndef TILEWRIGHT_{entry.name}_H\n#define TILEWRIGHT_{entry.name}_H\n",
             "#include <stdbool.h>\n#include <stdint.h>\n",
             f'{_STATUSES}\n\n#ifdef __cplusplus\nextern "C" {{\n#endif\n',
             *["struct CUstream_st; /* a CUstream or a cudaStream_t points to one */\n"] * self.takes_stream,
             "/* " + "\n * ".join(map(ctext.comment, notes)) + " */",
-            self._prototype(names, "\n    ") + ";\n",
+            self._prototype(names, one_a_line=True) + ";\n",
             f"/* Does now what the first launch on the current device would do. */\nint {entry.name}_load(void);\n",
             f"/* A status in words. */\nconst char *{entry.name}_error(int status);\n",
             "#ifdef __cplusplus\n}\n#endif\n#endif\n",

@@ -150,17 +150,8 @@ def cases(device: str) -> list[Case]:
         add("conv", name, dnn, convolution, 128 if gpu else 4, side, channels, filters, window, stride)
     for side, channels in (28, 256), (14, 512), (7, 1024):
         for layout, order, run in ("batch last", BATCH_LAST, 1), ("runs of 32", CHANNELS_LAST, 32):
-            add(
-                "shift",
-                f"{side}x{side} {channels} {layout}",
-                "our 1x1",
-                shifted,
-                256 if gpu else 16,
-                side,
-                channels,
-                order,
-                run,
-            )
+            name = f"{side}x{side} {channels} {layout}"
+            add("shift", name, "our 1x1", shifted, 256 if gpu else 16, side, channels, order, run)
     for experiment in "attention", "attention backward":
         for heads, length, dim in ((64, 4096, 128), (128, 4096, 64), (16, 16384, 128)) if gpu else ((8, 1024, 64),):
             for causal in False, True:
@@ -169,5 +160,6 @@ def cases(device: str) -> list[Case]:
     for batch, length in ((1, 131072), (16, 32768)) if gpu else ((1, 16384),):
         add("decode", f"{batch}x{length}", "copy", decoding, batch, length)
     for rows, cols in (131072, 781), (32768, 4096), (4096, 32768), (2048, 128256):
-        add("softmax", f"{rows // (1 if gpu else 16)}x{cols}", "unfused", softmax, rows // (1 if gpu else 16), cols)
+        rows //= 1 if gpu else 16
+        add("softmax", f"{rows}x{cols}", "unfused", softmax, rows, cols)
     return found

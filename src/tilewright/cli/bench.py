@@ -106,10 +106,8 @@ def run(args: argparse.Namespace) -> int:
     jobs = args.jobs or min(environment.usable_cores() // 2, len(cases) // CASES_PER_JOB, 8)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         if jobs > 1:
-            for _ in progress.track(
-                measuring.precompile(device, list(cases), jobs), len(cases), description="compiling"
-            ):
-                pass
+            compiling = measuring.precompile(device, list(cases), jobs)
+            list(progress.track(compiling, len(cases), description="compiling"))
         for case in progress.track(cases.values(), description="timing"):
             report["cases"].append(measuring.measure(case, device, args.rounds))
             console.print(describe(report["cases"][-1], report["roofs"]))

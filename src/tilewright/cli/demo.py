@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -89,7 +90,7 @@ def _measure(case: Case, device: Device) -> tuple[list[str], bool]:
     first_launch = time.perf_counter() - start
     speed = "not timed"
     if device.has_real_timing:
-        seconds = timing.time_on(device, lambda: case.launch(*arrays), return_mode="median") / 1e3
+        seconds = statistics.median(timing.samples_on(device, lambda: case.launch(*arrays))) / 1e3
         moved = sum(x.nbytes for x in (*case.inputs, out))
         speed = f"{case.flops / seconds / 1e9:,.0f} GFLOP/s" if case.flops else f"{moved / seconds / 1e9:,.1f} GB/s"
     if device.place != HOST:

@@ -19,7 +19,7 @@ from tilewright.cli.loading import load_kernel
 from tilewright.errors import TilewrightError
 from tilewright.frontend import Parameter
 from tilewright.ir import Remark
-from tilewright.runtime import ASTSource, CompiledKernel, compile, hooks, specialize
+from tilewright.runtime import ASTSource, CompiledKernel, compile, descriptions, hooks
 from tilewright.runtime.options import parse_options
 
 GUTTER = 6  # columns for the line number
@@ -57,19 +57,9 @@ def run(args: argparse.Namespace) -> int:
 def _compile_named(args: argparse.Namespace) -> CompiledKernel:
     function = load_kernel(args.what)
     if args.signature is None:
-        raise TilewrightError(
-            f"give --signature, with a type or a constant for each of: {', '.join(function.arg_names)}"
-        )
-    source = ASTSource.from_text(function, args.signature)
-
-    def as_launched(leaf: object) -> object:
-        """With what the launcher finds in a usual call: arrays that do not overlap, and no negative sizes."""
-        if not isinstance(leaf, Parameter) or leaf.type.is_floating():
-            return leaf
-        found = {"disjoint": True} if leaf.type.is_ptr() else {"non_negative": True}
-        return Parameter(leaf.type, dataclasses.replace(leaf.facts, **found))
-
-    arguments = {name: specialize.map_leaves(as_launched, held) for name, held in source.arguments.items()}
+        names = ", ".join(function.arg_names)
+        raise TilewrightError(f"give --signature, with a type or a constant for each of: {names}")
+    arguments = descriptions.as_usually_launched(ASTSource.from_text(function, args.signature).arguments)
     options = {"num_warps": args.num_warps, "num_stages": args.num_stages, "keep_stages": True}
     return compile(ASTSource.from_descriptions(function, arguments), args.target, options)
 
@@ -107,7 +97,7 @@ def _describe(leaf: object) -> str:
 def _print_summary(console: Console, kernel: CompiledKernel) -> None:
     binary, arguments = kernel.binary, kernel.src.arguments
     console.rule(Text(f"{kernel.src.name} for {binary.target}", "bold"), align="left")
-    spelled = (f"{name}={specialize.map_leaves(_describe, held)}" for name, held in arguments.items())
+    spelled = (f"{name}={descriptions.map_leaves(_describe, held)}" for name, held in arguments.items())
     console.print(Text(", ".join(spelled), "dim"))
     figures = {
         "threads": binary.threads > 1 and binary.threads,

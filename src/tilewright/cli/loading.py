@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tilewright
 from tilewright.errors import TilewrightError
-from tilewright.runtime import JITFunction
+from tilewright.runtime.jit import JITFunction, undecorated
 
 
 def load_kernel(reference: str) -> JITFunction:
@@ -25,13 +25,7 @@ def load_kernel(reference: str) -> JITFunction:
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(spec.name, module)
     spec.loader.exec_module(module)
-    kernels = {key: kernel for key, value in vars(module).items() if (kernel := _unwrapped(value))}
+    kernels = {key: kernel for key, value in vars(module).items() if (kernel := undecorated(value))}
     if name not in kernels:
         raise TilewrightError(f"{file} has no kernel called {name}", hint=f"it has: {', '.join(kernels) or 'none'}")
     return kernels[name]
-
-
-def _unwrapped(value: object) -> JITFunction | None:
-    while isinstance(value, tilewright.KernelInterface) and not isinstance(value, JITFunction):
-        value = getattr(value, "fn", None)
-    return value if isinstance(value, JITFunction) else None

@@ -61,7 +61,7 @@ def _configurations(kernel: JITFunction | Autotuner, arguments: Mapping[str, Any
 def _of_one_call(function: JITFunction, given: dict[str, Any]) -> tuple[set[str], set[str]]:
     arguments, launch_options = function.bind((), given)
     unknown = {name: value.kind(2) for name, value in arguments.items() if isinstance(value, Unknown)}  # 1 is special
-    call = specialize.specialize(function, arguments | unknown)
+    call = specialize.specialize(function.params, arguments | unknown)
     if any(param.is_constexpr and param.name in unknown for param in function.params):
         every_array = {leaf.argument for leaf in call.leaves if leaf.name in call.arrays}
         return every_array, every_array  # there is no telling which branches will be compiled

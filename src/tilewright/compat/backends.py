@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import tilewright
 from tilewright import runtime, targets
 from tilewright.compat import pytorch
-from tilewright.runtime import cache, environment, options, source
+from tilewright.runtime import cache, descriptions, environment, options
 from tilewright.runtime.driver import CpuDriver, CudaDriver, DriverBase
 
 
@@ -59,7 +59,7 @@ def triton_key() -> str:
     runtime.driver.set_active(runtime.driver.active)
     if pytorch.is_worker_pool():
         _prepare_workers()
-    return cache.triton_key()
+    return f"tilewright-{cache.compiler_fingerprint()}"
 
 
 @functools.cache
@@ -75,30 +75,24 @@ class GeneratedSource(runtime.ASTSource):
     """A kernel of Inductor's, compiled for the launches that it is expected to get.
 
     Sizes are taken not to be negative, and arrays not to overlap unless Inductor says that they are updated in place.
-    A launch that breaks these promises compiles a more careful variant, which is slow: it waits, where Inductor's
-    workers would not have. The function has often come from a worker, without its globals, so that variant is made
-    from the function's file.
+    A launch that breaks these promises has to wait while a more careful variant is compiled. The function has often
+    come from a worker, without its globals, so that variant is made from the function's file.
     """
 
     @classmethod
     def promising(cls, plain: runtime.ASTSource) -> GeneratedSource:
         _name_after_the_kernel(plain.fn)
-        attrs, aliased = dict(plain.attrs), pytorch.aliased_parameters(plain.fn)
-        for at, name in enumerate(plain.fn.arg_names):
-            kind = str(plain.signature.get(name))
-            if kind.startswith(("*", "tensordesc", "i")) and kind != "i1" and name not in aliased:
-                promise = source.NON_NEGATIVE if kind.startswith("i") else source.DISJOINT
-                attrs[at,] = [*attrs.get((at,), ()), [promise, True]]
-        promising = cls(plain.fn, plain.signature, plain.constants, attrs)
+        usual = descriptions.as_usually_launched(plain.arguments, pytorch.aliased_parameters(plain.fn))
+        promising = cls.from_descriptions(plain.fn, usual)
         promising.has_independent_outputs = pytorch.is_inductors_own(plain.fn)  # such as the columns of one `cat`
         return promising
 
-    def with_arguments(self, descriptions: Mapping[str, Any]) -> runtime.ASTSource:
+    def with_arguments(self, described: Mapping[str, Any]) -> runtime.ASTSource:
         function: Any = self.fn
         if function.__globals__ is None:
             function = runpy.run_path(function.generated_file, run_name=function.__module__)[function.__name__].fn
             _name_after_the_kernel(function)
-        return runtime.ASTSource.from_descriptions(function, descriptions)
+        return runtime.ASTSource.from_descriptions(function, described)
 
 
 def _name_after_the_kernel(kernel: Any) -> None:

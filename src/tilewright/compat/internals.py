@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.errors import LaunchError, UnsupportedError
 from tilewright.language import dtypes
 from tilewright.language.function import KernelParam
-from tilewright.runtime import JITFunction, cache, driver, environment, source, specialize
+from tilewright.runtime import JITFunction, cache, descriptions, driver, environment, specialize
 
 _DTYPES = [value for value in vars(dtypes).values() if type(value) is dtypes.dtype]
 # From the names that NumPy, PyTorch and the language have for a type, to its name in a signature.
@@ -32,9 +32,7 @@ type_canonicalisation_dict = {
 def mangle_type(value: Any) -> Any:
     """An argument's type as a signature spells it."""
     param = KernelParam(0, "argument", "", None, do_not_specialize=True)
-    holder: Any = type("Holder", (), {"params": [param]})
-    described = specialize.specialize(holder, {param.name: value}).descriptions
-    return specialize.map_leaves(source._spell, described[param.name])
+    return descriptions.spell(specialize.specialize([param], {param.name: value}).descriptions[param.name])
 
 
 # Operations per multiprocessor and cycle, a multiply-add counting two, for each compute capability up to the next one

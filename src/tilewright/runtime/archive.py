@@ -25,6 +25,8 @@ MANIFEST = "manifest.json"
 LARGEST_ENTRY = 1 << 30
 _OURS = re.compile(r"\.?[0-9a-f]{64}(\.json)?(\.[0-9a-f]{16})?")  # entries, locks, and drafts that a crash left
 _MEMBER = re.compile(rf"{cache.KERNELS}/[0-9a-f]{{64}}|{cache.TUNING}/[0-9a-f]{{64}}\.json")
+# RuntimeError is zipfile's word for a member that is encrypted, or compressed by an unknown method.
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError, RuntimeError)
 
 
 class Counts(NamedTuple):
@@ -82,7 +84,7 @@ def import_cache(source: Path) -> Counts:
             members = [member for member in archive.infolist() if member.filename != MANIFEST]
             usable = [member for member in members if same_compiler or member.filename.startswith(cache.TUNING)]
             contents = {member.filename: archive.read(member) for member in usable if member.file_size < LARGEST_ENTRY}
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError) as error:
+    except _UNREADABLE as error:
         raise TilewrightError(f"{source} is not an export of Tilewright's cache, or is damaged: {error}") from None
     names = [name for name, content in contents.items() if _is_sound(name, content)]
     for name in names:

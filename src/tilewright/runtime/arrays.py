@@ -80,7 +80,8 @@ class Array:
             return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
         low, high = self.low, self.high
         while (owner := getattr(owner, "base", None)) is not None:
-            if base := read_array(owner) if hasattr(owner, "flags") or hasattr(owner, "data_ptr") else None:
+            may_be_array = hasattr(owner, "flags") or hasattr(owner, "data_ptr")
+            if may_be_array and (base := read_array(owner)):
                 start, end = base.storage()
                 return min(low, start), max(high, end)
         return low, high
@@ -135,8 +136,9 @@ class MockTensor:
 
     @staticmethod
     def wrap_dtype(argument: Any) -> Any:
-        is_dtype = type(argument).__module__.partition(".")[0] in ("torch", "numpy") and not hasattr(argument, "dtype")
-        return MockTensor(argument) if is_dtype and hasattr(argument, "itemsize") else argument
+        is_theirs = type(argument).__module__.partition(".")[0] in ("torch", "numpy")
+        is_dtype = is_theirs and hasattr(argument, "itemsize") and not hasattr(argument, "dtype")
+        return MockTensor(argument) if is_dtype else argument
 
     def stride(self) -> tuple[int, ...]:
         return tuple(_dense_strides(self.shape, 1))
@@ -199,10 +201,12 @@ def _read_torch(tensor: Any, torch: Any) -> Array:
         raise LaunchError("sparse and nested tensors cannot be passed to a kernel", hint="pass their values")
     if place.kind == "meta" or hasattr(tensor, "fake_mode"):
         return Array(tensor, 0, dtype, None if place.kind == "meta" else place, 0, 0, has_memory=False)
-    address = tensor.data_ptr()
-    low, high = _byte_range(
-        address, tensor.shape, [stride * dtype.ir.size for stride in tensor.stride()], dtype.ir.size
-    )
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        raise LaunchError("this tensor wraps another, as under `torch.vmap`, and has no memory of its own") from None
+    strides = [stride * dtype.ir.size for stride in tensor.stride()]
+    low, high = _byte_range(address, tensor.shape, strides, dtype.ir.size)
     stream = torch._C._cuda_getCurrentRawStream if tensor.is_cuda else None
     return Array(tensor, address, dtype, place, low, high, stream=stream, has_memory=bool(address) or low == high)
 
@@ -214,9 +218,8 @@ def _read_cuda_interface(value: Any, interface: dict[str, Any]) -> Array:
 
     dtype = element_type(value.dtype if interface["typestr"][1] == "V" else numpy.dtype(interface["typestr"]))
     (address, read_only), shape = interface["data"], interface["shape"]
-    low, high = _byte_range(
-        address, shape, interface.get("strides") or _dense_strides(shape, dtype.ir.size), dtype.ir.size
-    )
+    strides = interface.get("strides") or _dense_strides(shape, dtype.ir.size)
+    low, high = _byte_range(address, shape, strides, dtype.ir.size)
     place = Place("cuda", open_driver().device_of(address)) if address else None
     handle = interface.get("stream")  # 1 and 2 name the default streams, as the driver's own handles do
     return Array(value, address, dtype, place, low, high, read_only, (lambda _: handle) if handle else None)

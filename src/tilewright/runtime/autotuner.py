@@ -50,7 +50,7 @@ class Autotuner(KernelInterface):
         self.fn = self.base_fn = fn
         while hasattr(self.base_fn, "fn"):
             self.base_fn = self.base_fn.fn
-        self.arg_names, self.keys = arg_names, key
+        self.arg_names, self.keys = arg_names, () if key is None else key
         self.configs = list(configs or ()) or [Config({})]
         self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
         self.restore_copies: dict[str, Any] = {}
@@ -235,8 +235,13 @@ class Autotuner(KernelInterface):
             return [math.inf] * len(tuning.QUANTILES)
 
     def _reset_and_save(self, arguments: Mapping[str, Any], reset_only: bool = False) -> None:
+        if unknown := [name for name in self.reset_to_zero if name not in self.arg_names]:
+            raise LaunchError(f"reset_to_zero names {unknown[0]!r}, which {self.base_fn.__name__} does not take")
         for array in self._present(arguments, self.reset_to_zero).values():
-            array.zero_() if hasattr(array, "zero_") else array.fill(0)
+            if hasattr(array, "zero_"):
+                array.zero_()
+            else:
+                array.fill(0)
         if not reset_only:
             saved = self._present(arguments, self.restore_value).items()
             self.restore_copies = {name: x.clone() if hasattr(x, "clone") else x.copy() for name, x in saved}
@@ -244,7 +249,10 @@ class Autotuner(KernelInterface):
     def _put_back(self, arguments: Mapping[str, Any], exception: BaseException | None = None) -> None:
         copies, self.restore_copies = self.restore_copies, {}
         for name, array in self._present(arguments, copies).items():
-            array.copy_(copies[name]) if hasattr(array, "copy_") else array.__setitem__(..., copies[name])
+            if hasattr(array, "copy_"):
+                array.copy_(copies[name])
+            else:
+                array[...] = copies[name]
 
     @staticmethod
     def _present(arguments: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -283,20 +291,10 @@ def autotune(
     def decorate(fn: Any) -> Autotuner:
         if not hasattr(fn, "arg_names"):
             raise TypeError("@autotune goes above @jit")
-        hooks = reset_to_zero, restore_value, pre_hook, post_hook
         return Autotuner(
-            fn,
-            fn.arg_names,
-            configs,
-            key,
-            *hooks,
-            prune_configs_by,
-            warmup,
-            rep,
-            use_cuda_graph,
-            do_bench,
-            cache_results,
-        )
+            fn, fn.arg_names, configs, key, reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by,
+            warmup, rep, use_cuda_graph, do_bench, cache_results,
+        )  # fmt: skip
 
     return decorate
 

@@ -120,8 +120,3 @@ def _read(path: Path) -> bytes | None:
         return unseal(path.read_bytes())
     except OSError:
         return None
-
-
-def triton_key() -> str:
-    """The name under which PyTorch asks for the compiler's identity."""
-    return f"tilewright-{compiler_fingerprint()}"

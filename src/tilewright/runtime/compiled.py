@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from tilewright import targets
 from tilewright.errors import LaunchError, TilewrightError
 from tilewright.language.context import Settings
-from tilewright.runtime import compiler, devices, forking, native, specialize
+from tilewright.runtime import compiler, descriptions, devices, forking, native, specialize
 from tilewright.runtime.arrays import HOST, Place
 from tilewright.runtime.devices.protocol import Device, Grid, Launch, Program
 from tilewright.runtime.grid import check_grid
 from tilewright.runtime.hooks import LaunchMetadata, hooks
-from tilewright.runtime.options import ArgumentError, GPUTarget, gpu_target, parse_options, target_name
+from tilewright.runtime.options import ArgumentError, GPUTarget, gpu_target, options_given, parse_options, target_name
 from tilewright.runtime.source import ASTSource
 from tilewright.targets.binary import Options
 
@@ -96,7 +96,7 @@ class CompiledKernel:
         return self._arguments_at(self.interface.written)
 
     def _arguments_at(self, positions: frozenset[int]) -> frozenset[str]:
-        owners = [name for name, held in self.src.arguments.items() for _ in specialize.parameters(held)]
+        owners = [name for name, held in self.src.arguments.items() for _ in descriptions.parameters(held)]
         return frozenset(owners[at] for at in positions)
 
     @property
@@ -159,7 +159,7 @@ class CompiledKernel:
         described = self.src.arguments
         names = list(described)
         if len(args) != len(names):  # older callers leave the constexprs out
-            names = [name for name in names if specialize.is_passed(described[name])]
+            names = [name for name in names if descriptions.is_passed(described[name])]
         if len(args) != len(names):
             raise ArgumentError(f"{self.name} takes {len(described)} arguments, not {len(args)}", self.src.fn.span)
         call = specialize.rebind(described, dict(zip(names, args, strict=True)))
@@ -169,21 +169,21 @@ class CompiledKernel:
         if self.src.has_independent_outputs:
             hazards = [pair for pair in hazards if not fitting.interface.read.isdisjoint(pair)]
         if hazards:
-            descriptions = specialize.without_disjointness(call.descriptions, call.arguments_in(hazards))
-            fitting = self._relative(descriptions, device)
+            careful = descriptions.with_disjointness(call.descriptions, call.arguments_in(hazards), False)
+            fitting = self._relative(careful, device)
         fitting.launch(device, check_grid(grid), call, stream, metadata, enter, leave)
         launcher = self._loaded.launcher
         if launcher and not (enter or leave) and fitting.is_repeatable and launcher.wants_plans():
-            passed = [name for name in names if specialize.is_passed(described[name])]
+            passed = [name for name in names if descriptions.is_passed(described[name])]
             launcher.remember(native.Seen(args, (), names, passed, {}, call, device, fitting))
 
-    def _relative(self, descriptions: Mapping[str, Any], device: Device) -> CompiledKernel:
+    def _relative(self, described: Mapping[str, Any], device: Device) -> CompiledKernel:
         """The same kernel for arguments that break this one's assumptions, some of which Triton does not make."""
-        if descriptions == self.src.arguments:
+        if described == self.src.arguments:
             return self
-        key = specialize.identity(tuple(descriptions.values()))
+        key = descriptions.identity(tuple(described.values()))
         if key not in self._loaded.relatives:
-            source = self.src.with_arguments(descriptions)
+            source = self.src.with_arguments(described)
             self._loaded.relatives[key] = CompiledKernel(source, self.target, self.options, self.settings, device)
         return self._loaded.relatives[key]
 
@@ -235,5 +235,4 @@ def compile(src: ASTSource, target: GPUTarget | str | None = None, options: Any 
         raise TypeError(f"compile takes an ASTSource, not {type(src).__name__}")
     device = devices.device_for(devices.current_place()) if target is None else None
     name = device.launch_target if device else target_name(target)
-    given = dict(options if isinstance(options, Mapping) else vars(options) if options else {})
-    return CompiledKernel(src, name, *parse_options(given, name), device)
+    return CompiledKernel(src, name, *parse_options(options_given(options), name), device)

@@ -15,7 +15,7 @@ from tilewright.language.constants import unwrap
 from tilewright.language.context import Settings
 from tilewright.language.dependencies import Dependencies
 from tilewright.language.function import ConstexprFunction, KernelParam, TileFunction, constexpr_function
-from tilewright.runtime import compiler, devices, forking, native, specialize
+from tilewright.runtime import compiler, descriptions, devices, forking, native, specialize
 from tilewright.runtime.arrays import MockTensor, TensorWrapper, reinterpret
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.runtime.devices import Device
@@ -166,26 +166,29 @@ class JITFunction(TileFunction, KernelInterface):
         """Finds or compiles the variant that suits these arguments."""
         try:
             arguments, given = self.bind(args, kwargs)
-            call = specialize.specialize(self, arguments)
+            call = specialize.specialize(self.params, arguments)
             device = self.device_for(call, given.pop("target", None))
             options, settings = parse_options({"debug": self.debug} | given, device.target)
         except TilewrightError as error:
             error.span = error.span or self.span
             raise
-        descriptions = call.descriptions
-        key = self.cache_key, specialize.identity(tuple(descriptions.values())), settings
-        overlaps = call.overlaps()
-        aliased = call.arguments_in(self._interface(key, descriptions, settings).hazards(overlaps) if overlaps else ())
+        key = self.cache_key, descriptions.identity(tuple(call.descriptions.values())), settings
+        if overlaps := call.overlaps():
+            overlaps = self._interface(key, call, settings).hazards(overlaps)
+        aliased = call.arguments_in(overlaps)
         variant = key, aliased, options, device
         if (kernel := self.variants.get(variant)) is None:
-            source = ASTSource.from_descriptions(self, specialize.without_disjointness(descriptions, aliased))
+            source = ASTSource.from_descriptions(
+                self, descriptions.with_disjointness(call.descriptions, aliased, False)
+            )
             kernel = CompiledKernel(source, device.launch_target, options, settings, device)
             kernel = self.variants.setdefault(variant, kernel)
         return Prepared(arguments, call, device, kernel)
 
-    def _interface(self, key: Hashable, descriptions: dict[str, Any], settings: Settings) -> compiler.Interface:
+    def _interface(self, key: Hashable, call: specialize.Call, settings: Settings) -> compiler.Interface:
         if key not in self._interfaces:
-            self._interfaces[key] = compiler.interface_of(ASTSource.from_descriptions(self, descriptions), settings)
+            source = ASTSource.from_descriptions(self, call.descriptions)
+            self._interfaces[key] = compiler.interface_of(source, settings)
         return self._interfaces[key]
 
     @staticmethod
@@ -229,6 +232,13 @@ class JITFunction(TileFunction, KernelInterface):
 
 
 _plain_run = JITFunction.run
+
+
+def undecorated(kernel: object) -> JITFunction | None:
+    """The function under any `@autotune` and `@heuristics`, or None if `kernel` is not a kernel."""
+    while isinstance(kernel, KernelInterface) and not isinstance(kernel, JITFunction):
+        kernel = getattr(kernel, "fn", None)
+    return kernel if isinstance(kernel, JITFunction) else None
 
 
 @overload

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import operator
@@ -44,12 +45,15 @@ class GPUTarget:
 def target_name(target: Any) -> str:
     if isinstance(target, str):
         return target
+    if not (hasattr(target, "backend") and hasattr(target, "arch")):
+        raise ArgumentError(f'a target is a name such as "cpu" or "sm_90", or a GPUTarget, not {target!r}')
     return {"cuda": f"sm_{target.arch}", "cpu": "cpu"}.get(target.backend, str(target.arch))
 
 
 def gpu_target(name: str) -> GPUTarget:
+    """A name that is no target's passes for the host here, and is refused when its back end is looked for."""
     architecture = name.rpartition(":")[2]
-    if architecture.startswith("sm_"):
+    if architecture.startswith("sm_") and architecture[3:].isdecimal():
         return GPUTarget("cuda", int(architecture[3:]), 32)
     if architecture.startswith("gfx"):
         return GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
@@ -78,23 +82,26 @@ OPTION_NAMES = frozenset(
 )
 
 
+def options_given(options: Any) -> dict[str, Any]:
+    """From a mapping, an object with an attribute for each, or None."""
+    if options is None:
+        return {}
+    return dict(options if isinstance(options, Mapping) else vars(options))
+
+
 def parse_options(given: Mapping[str, Any], target: str) -> tuple[Options, Settings]:
     """What the back end and the front end are told, with the environment's say included."""
     given = {name: unwrap(value) for name, value in given.items() if value is not None}
     fields: dict[str, Any] = {name: bool(given[name]) for name in _SWITCHES if name in given}
     fields.setdefault("enable_fp_fusion", environment.is_true(os.environ.get("TRITON_DEFAULT_FP_FUSION"), True))
     fields["debug"] = fields.get("debug", False) or environment.flag("DEBUG")
-    for name, (least, most) in _COUNTS.items():
-        if name in given:
-            if not hasattr(given[name], "__index__") or not least <= given[name] <= most:
-                raise OptionError(f"{name} must be a whole number from {least} to {most}, not {given[name]!r}")
-            fields[name] = operator.index(given[name])
+    fields |= {name: _count(name, given[name]) for name in _COUNTS if name in given}
     if (warps := fields.get("num_warps", 1)) & (warps - 1):
         raise OptionError(f"num_warps must be a power of two, not {warps}")
     if warps > MOST_WARPS:
         raise OutOfResources(warps, MOST_WARPS, "warps")  # which tells an autotuner to try another configuration
     if given.get("extern_libs"):
-        fields["extern_libs"] = tuple(sorted((name, str(path)) for name, path in dict(given["extern_libs"]).items()))
+        fields["extern_libs"] = _libraries(given["extern_libs"])
     options, device = Options(**fields), gpu_target(target)
     settings = Settings(
         target=device,
@@ -108,7 +115,22 @@ def parse_options(given: Mapping[str, Any], target: str) -> tuple[Options, Setti
     return options, settings
 
 
-def unknown_keyword(name: str, parameters: Iterable[str], **where: Any) -> UnknownKeywordError:
+def _count(name: str, value: Any) -> int:
+    least, most = _COUNTS[name]
+    with contextlib.suppress(TypeError):
+        if least <= (count := operator.index(value)) <= most:
+            return count
+    raise OptionError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def _libraries(given: Any) -> tuple[tuple[str, str], ...]:
+    try:
+        return tuple(sorted((name, str(path)) for name, path in dict(given).items()))
+    except (TypeError, ValueError):
+        raise OptionError(f"extern_libs must be a dictionary from names to paths, not {given!r}") from None
+
+
+def unknown_keyword(name: str, parameters: Iterable[str]) -> UnknownKeywordError:
     close = difflib.get_close_matches(name, [*parameters, *_COUNTS, *_SWITCHES], n=1)
     hint = f"did you mean {close[0]}?" if close else ""
-    return UnknownKeywordError(f"{name!r} is neither a parameter of the kernel nor a launch option", hint=hint, **where)
+    return UnknownKeywordError(f"{name!r} is neither a parameter of the kernel nor a launch option", hint=hint)

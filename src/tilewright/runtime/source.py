@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tilewright.errors import CompilationError
 from tilewright.frontend.parameters import DescriptorParameter, Parameter
@@ -13,18 +13,21 @@ from tilewright.ir import Facts
 from tilewright.language import dtypes
 from tilewright.language.constants import Specialized, unwrap
 from tilewright.language.function import TileFunction
-from tilewright.runtime import cache, specialize
+from tilewright.runtime import cache, descriptions
+from tilewright.runtime.descriptions import VECTOR_BYTES
 
 Path = tuple[int, ...]  # a parameter's position, then positions within tuples
 
 DIVISIBILITY, NON_NEGATIVE, DISJOINT = "tt.divisibility", "tw.non_negative", "tw.disjoint"
+_DESCRIPTOR = re.compile(r"tensordesc<(\w+)\[( *\d+ *(?:, *\d+ *)*)\].*>")
 
 
 class ASTSource:
     """`signature` gives each parameter a type such as "i32", "*fp16" or "tensordesc<fp16[64, 64]>", or "constexpr".
 
     `constexprs` gives the constants, by name or by path. `attrs` holds promises by path, such as
-    `{(0,): [["tt.divisibility", 16]]}`; the others are "tw.non_negative" and "tw.disjoint".
+    `{(0,): [["tt.divisibility", 16]]}`; the others are "tw.non_negative" and "tw.disjoint". For a descriptor,
+    divisibility by 16 promises that its rows are a multiple of 16 bytes long.
     """
 
     ext = "ttir"
@@ -47,7 +50,7 @@ class ASTSource:
         self.attrs = {self._path(key): value for key, value in (attrs or {}).items()}
         for name in signature:
             self._path(name)
-        self.arguments: dict[str, Any] = {}  # descriptions, as `specialize` has them
+        self.arguments: dict[str, Any] = {}  # descriptions, by parameter
         for param in fn.params:
             if param.name in signature or (param.num,) in self.constants:
                 self.arguments[param.name] = self._describe((param.num,), signature.get(param.name, "constexpr"))
@@ -59,7 +62,7 @@ class ASTSource:
     @classmethod
     def from_text(cls, fn: TileFunction, text: str) -> ASTSource:
         """From a signature such as "*fp32:16, i32, 1024". A literal is a constant, and `:16` promises divisibility."""
-        entries = [entry.strip() for entry in re.split(r",(?![^\[(]*[\])])", text)] if text.strip() else []
+        entries = signature_entries(text)
         if len(entries) > len(fn.arg_names):
             problem = f"the signature has {len(entries)} entries, and {fn.__name__} takes {len(fn.arg_names)}"
             raise CompilationError(problem, fn.span)
@@ -70,10 +73,12 @@ class ASTSource:
             spelled, _, divisor = entry.partition(":")
             try:
                 constants[param.name] = ast.literal_eval(entry)
-            except (ValueError, SyntaxError):
+            except (ValueError, SyntaxError, TypeError):
                 if param.is_constexpr:
                     constants[param.name] = dtypes.parse_type(entry.removeprefix("tl."))
-                elif divisor == "1":  # Triton's way to say that an integer equals one
+                elif divisor == "1" and not spelled.startswith(
+                    ("*", "tensordesc")
+                ):  # Triton's way to say that an integer equals one
                     constants[param.name] = Specialized(1, dtypes.parse_type(spelled))
                 elif divisor and not (divisor.isdecimal() and int(divisor)):
                     raise CompilationError(f"in {entry!r}, a divisor must follow the colon", fn.span) from None
@@ -82,26 +87,24 @@ class ASTSource:
         return cls(fn, signature, constants, attrs)
 
     @classmethod
-    def from_descriptions(cls, fn: TileFunction, arguments: Mapping[str, Any]) -> ASTSource:
+    def from_descriptions(cls, fn: TileFunction, arguments: Mapping[str, Any]) -> Self:
         source = cls.__new__(cls)
         source.fn, source.name, source.arguments = fn, fn.__name__, dict(arguments)
-        source.signature = {name: specialize.map_leaves(_spell, held) for name, held in arguments.items()}
+        source.signature = {name: descriptions.spell(held) for name, held in arguments.items()}
         source.constants, source.attrs = {}, {}
-        for path, leaf in specialize.walk(tuple(arguments.values())):
-            if isinstance(leaf, Parameter):
-                facts = leaf.facts
-                promises = (DIVISIBILITY, facts.divisor), (NON_NEGATIVE, facts.non_negative), (DISJOINT, facts.disjoint)
-                source.attrs[path] = [[name, value] for name, value in promises if value is True or value > 1]
-            elif not isinstance(leaf, DescriptorParameter):
+        for path, leaf in descriptions.walk(tuple(arguments.values())):
+            if isinstance(leaf, Parameter | DescriptorParameter):
+                source.attrs[path] = _promises_of(leaf)
+            else:
                 source.constants[path] = leaf
         return source
 
-    def with_arguments(self, descriptions: Mapping[str, Any]) -> ASTSource:
+    def with_arguments(self, described: Mapping[str, Any]) -> ASTSource:
         """The same function, for other arguments."""
-        return ASTSource.from_descriptions(self.fn, descriptions)
+        return ASTSource.from_descriptions(self.fn, described)
 
     def hash(self) -> str:
-        return cache.digest(self.fn.cache_key, specialize.identity(tuple(self.arguments.values())))
+        return cache.digest(self.fn.cache_key, descriptions.identity(tuple(self.arguments.values())))
 
     def _path(self, key: str | int | Path) -> Path:
         if not isinstance(key, str):
@@ -116,23 +119,33 @@ class ASTSource:
             return unwrap(self.constants[path])
         if isinstance(spelled, tuple):
             items = [self._describe((*path, at), item) for at, item in enumerate(spelled)]
-            return spelled._make(items) if hasattr(spelled, "_make") else tuple(items)
+            return descriptions.tuple_like(spelled, items)
         if spelled == "constexpr":
             if len(path) > 1 or not param.has_default:
                 raise CompilationError(f"{param.name} is a constexpr, and was given no value", self.fn.span)
             return unwrap(param.default)
-        promises = {name: value for name, value in self.attrs.get(path, ())}  # noqa: C416
-        disjoint = bool(promises.get(DISJOINT))
-        if descriptor := re.fullmatch(r"tensordesc<(\w+)\[([\d, ]+)\].*>", str(spelled)):
-            block_shape = tuple(int(extent) for extent in descriptor[2].split(","))
-            return specialize.descriptor_of(dtypes.parse_type(descriptor[1]), block_shape, disjoint=disjoint)
-        kind = spelled if isinstance(spelled, dtypes.dtype) else dtypes.parse_type(spelled)
-        promised = promises.get(DIVISIBILITY, 1)
+        promises: dict[str, Any] = dict(self.attrs.get(path, ()))  # type: ignore[arg-type]
+        promised, disjoint = promises.get(DIVISIBILITY, 1), bool(promises.get(DISJOINT))
+        if not isinstance(promised, int):
+            raise CompilationError(f"{param.name} cannot be promised to be a multiple of {promised!r}", self.fn.span)
+        divisor = promised & -promised  # only powers of two are of use
+        if descriptor := _DESCRIPTOR.fullmatch(str(spelled)):
+            element, block_shape = dtypes.parse_type(descriptor[1]), tuple(map(int, descriptor[2].split(",")))
+            return descriptions.descriptor(element, block_shape, disjoint=disjoint, whole_rows=divisor >= VECTOR_BYTES)
+        kind = spelled if isinstance(spelled, dtypes.dtype) else dtypes.parse_type(str(spelled))
         least = kind.ir.pointee.size if kind.is_ptr() else 1
-        return Parameter(kind, Facts(max(promised & -promised, least), bool(promises.get(NON_NEGATIVE)), disjoint))
+        return Parameter(kind, Facts(max(divisor, least), bool(promises.get(NON_NEGATIVE)), disjoint))
 
 
-def _spell(leaf: Any) -> str:
+def _promises_of(leaf: Parameter | DescriptorParameter) -> list[list[Any]]:
     if isinstance(leaf, DescriptorParameter):
-        return f"tensordesc<{leaf.base.type.short_name[1:]}{list(leaf.block_shape)}>"
-    return leaf.type.short_name if isinstance(leaf, Parameter) else "constexpr"
+        facts = Facts(VECTOR_BYTES if descriptions.has_whole_rows(leaf) else 1, False, leaf.base.facts.disjoint)
+    else:
+        facts = leaf.facts
+    promises = (DIVISIBILITY, facts.divisor), (NON_NEGATIVE, facts.non_negative), (DISJOINT, facts.disjoint)
+    return [[name, value] for name, value in promises if value is True or value > 1]
+
+
+def signature_entries(text: str) -> list[str]:
+    """Splits at the commas that are not inside brackets."""
+    return [entry.strip() for entry in re.split(r",(?![^\[(]*[\])])", text)] if text.strip() else []

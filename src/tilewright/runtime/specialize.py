@@ -1,7 +1,4 @@
-"""From the arguments of one launch to what is compiled for them, and the numbers that are passed.
-
-A *description* is what the front end takes for one parameter: a `Parameter`, a `DescriptorParameter`, a constant, or a
-tuple of descriptions. Two launches share code exactly when their descriptions are equal.
+"""From the arguments of one launch to their `descriptions`, and the numbers that are passed.
 
 The native launcher remembers launches by a key that it builds itself. Whatever this module looks at in an argument
 must also go into that key (`native/program.py`).
@@ -11,25 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.errors import LaunchError
-from tilewright.frontend.parameters import DescriptorParameter, Parameter
-from tilewright.ir import Facts
+from tilewright.frontend.parameters import DescriptorParameter
 from tilewright.language import dtypes
 from tilewright.language.constants import Specialized, constexpr, unwrap
-from tilewright.language.dependencies import Dependencies
-from tilewright.language.function import KernelParam, TileFunction
+from tilewright.language.function import KernelParam
+from tilewright.runtime import descriptions
 from tilewright.runtime.arrays import EVERYWHERE, Array, Place, read_array
+from tilewright.runtime.descriptions import VECTOR_BYTES, parameter, tuple_like
 from tilewright.runtime.descriptors import TensorDescriptor
 from tilewright.runtime.devices.protocol import Number
 from tilewright.runtime.options import ArgumentError, NumberTooLargeError
-
-VECTOR_BYTES = 16  # the widest access that alignment can allow
 
 
 class Leaf(NamedTuple):
@@ -85,7 +80,8 @@ class Call:
             self.arrays[name] = value
 
 
-class _Integer(NamedTuple):
+@dataclasses.dataclass
+class _Integer:
     """Stands in a description until the arrays, which decide what divisors matter, have all been seen."""
 
     type: dtypes.dtype
@@ -93,11 +89,11 @@ class _Integer(NamedTuple):
     aligned: bool
 
 
-def specialize(function: TileFunction, arguments: Mapping[str, Any]) -> Call:
-    """Describes a launch, taking its arrays to be disjoint. `without_disjointness` withdraws that."""
+def specialize(params: Sequence[KernelParam], arguments: Mapping[str, Any]) -> Call:
+    """Describes a launch, taking its arrays to be disjoint. Whoever knows what the kernel writes checks that."""
     call = Call()
     drafts = {}
-    for param in function.params:
+    for param in params:
         value = arguments[param.name]
         drafts[param.name] = _constant(param.name, value) if param.is_constexpr else _describe(call, param, value)
     # A stride of 8 half-precision elements keeps rows aligned as well as one of 16 does.
@@ -107,9 +103,9 @@ def specialize(function: TileFunction, arguments: Mapping[str, Any]) -> Call:
         if type(draft) is not _Integer:
             return draft
         divisor = max((d for d in divisors if draft.value % d == 0), default=1) if draft.aligned else 1
-        return _parameter(draft.type, divisor, draft.value >= 0)
+        return parameter(draft.type, divisor, draft.value >= 0)
 
-    call.descriptions = {name: map_leaves(finish, draft) for name, draft in drafts.items()}
+    call.descriptions = {name: descriptions.map_leaves(finish, draft) for name, draft in drafts.items()}
     return call
 
 
@@ -119,9 +115,9 @@ def _describe(call: Call, param: KernelParam, value: Any, name: str = "") -> Any
     if value is None or isinstance(value, constexpr | dtypes.dtype) or (inside_tuple and isinstance(value, str)):
         return unwrap(value)
     if isinstance(value, tuple):
-        return _like(value, [_describe(call, param, item, f"{name}[{at}]") for at, item in enumerate(value)])
+        return tuple_like(value, [_describe(call, param, item, f"{name}[{at}]") for at, item in enumerate(value)])
     if isinstance(value, TensorDescriptor):
-        return _describe_descriptor(call, param, value, name)
+        return _describe_descriptor(call, param.name, value, name)
     if (number := _number(value)) is not None and not (declared and declared.is_ptr()):
         return _describe_number(call, param, number, name, declared)
     if (array := _array(name, value, declared)) is not None:
@@ -130,7 +126,7 @@ def _describe(call: Call, param: KernelParam, value: Any, name: str = "") -> Any
         call.take(name, param.name, array)
         aligned = array.address % VECTOR_BYTES == 0 and not param.do_not_specialize_on_alignment
         divisor = VECTOR_BYTES if aligned and not param.do_not_specialize else array.dtype.ir.size
-        return _parameter(declared or _pointer_to(array.dtype, param.is_const), divisor, disjoint=True)
+        return parameter(declared or descriptions.pointer_to(array.dtype, param.is_const), divisor, disjoint=True)
     if callable(value):
         return value
     hint = "pass a tuple" if isinstance(value, list) else f"to make it a constant, write `{param.name}: tl.constexpr`"
@@ -160,7 +156,7 @@ def _array(name: str, value: Any, declared: dtypes.dtype | None) -> Array | None
 
 def _describe_number(call: Call, param: KernelParam, value: Number, name: str, declared: dtypes.dtype | None) -> Any:
     if declared is None:
-        natural = {bool: dtypes.int1, float: dtypes.float32}.get(type(value)) or integer_type(int(value))
+        natural = {bool: dtypes.int1, float: dtypes.float32}.get(type(value)) or _integer_type(int(value))
         if type(value) is int and value == 1 and not param.do_not_specialize:
             call.take(name, param.name, None)
             return Specialized(1, natural)
@@ -168,16 +164,22 @@ def _describe_number(call: Call, param: KernelParam, value: Number, name: str, d
     call.take(name, param.name, value)
     call.values[-1] = _convert(name, value, kind)
     if kind.is_floating() or kind.is_bool() or param.do_not_specialize:
-        return _parameter(kind)
+        return parameter(kind)
     return _Integer(kind, int(value), not param.do_not_specialize_on_alignment)
 
 
-def integer_type(value: int) -> dtypes.dtype:
+def _integer_type(value: int) -> dtypes.dtype:
     return dtypes.int32 if -(2**31) <= value < 2**31 else dtypes.int64 if value < 2**63 else dtypes.uint64
 
 
 def _convert(name: str, value: Number, kind: dtypes.dtype) -> Number:
     if kind.is_floating():
+        if not kind.ir.is_float:  # a format that is held as bytes
+            raise ArgumentError(f"{name} is declared as {kind}, which a launch cannot pass", hint="pass a float32")
+        if abs(value) > sys.float_info.max and not isinstance(value, float):
+            raise NumberTooLargeError(
+                f"{name} is an integer of {int(value).bit_length()} bits, which no float can hold"
+            )
         return float(value)
     if kind.is_bool():
         return bool(value)
@@ -188,31 +190,19 @@ def _convert(name: str, value: Number, kind: dtypes.dtype) -> Number:
     return int(value)
 
 
-def _describe_descriptor(call: Call, param: KernelParam, value: TensorDescriptor, name: str) -> DescriptorParameter:
+def _describe_descriptor(call: Call, argument: str, value: TensorDescriptor, name: str) -> DescriptorParameter:
     value.check()
     base = _array(name, value.base, None)
     assert base is not None
-    call.take(name, param.name, base)
+    call.take(name, argument, base)
     for field, numbers in ("shape", value.shape), ("strides", value.strides[:-1]):
         for at, number in enumerate(numbers):
-            call.take(f"{name}.{field}[{at}]", param.name, operator.index(number))
+            call.take(f"{name}.{field}[{at}]", argument, operator.index(number))
     block_shape = tuple(map(operator.index, unwrap(value.block_shape)))
-    found = descriptor_of(base.dtype, block_shape, value.padding, value.round_f32_to_tf32, disjoint=True)
-    whole_vectors = VECTOR_BYTES // base.dtype.ir.size
-    if value.shape[-1] % whole_vectors:
-        return found
-    # The copy engine stores only rows that end on a multiple of 16 bytes.
-    return dataclasses.replace(found, shape=(*found.shape[:-1], _parameter(dtypes.int32, whole_vectors, True)))
-
-
-def descriptor_of(
-    element: dtypes.dtype, block_shape: tuple[int, ...], padding: str = "zero", tf32: bool = False, *, disjoint: bool
-) -> DescriptorParameter:
-    rank = len(block_shape)
-    base = _parameter(_pointer_to(element, False), VECTOR_BYTES, disjoint=disjoint)
-    shape = (_parameter(dtypes.int32, 1, True),) * rank
-    strides = (_parameter(dtypes.int64, VECTOR_BYTES // element.ir.size, True),) * (rank - 1)
-    return DescriptorParameter(base, shape, (*strides, 1), block_shape, padding, tf32)
+    whole_rows = value.shape[-1] * base.dtype.ir.size % VECTOR_BYTES == 0
+    return descriptions.descriptor(
+        base.dtype, block_shape, value.padding, value.round_f32_to_tf32, disjoint=True, whole_rows=bool(whole_rows)
+    )
 
 
 def _constant(name: str, value: Any) -> Any:
@@ -221,92 +211,21 @@ def _constant(name: str, value: Any) -> Any:
     return unwrap(value)
 
 
-@functools.cache
-def _parameter(kind: dtypes.dtype, divisor: int = 1, non_negative: bool = False, disjoint: bool = False) -> Parameter:
-    return Parameter(kind, Facts(divisor, non_negative, disjoint))
-
-
-@functools.cache
-def _pointer_to(element: dtypes.dtype, const: bool) -> dtypes.pointer_type:
-    return dtypes.pointer_type(element, const=const)
-
-
-def _like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return type(model)._make(items) if hasattr(model, "_fields") else tuple(items)  # type: ignore[attr-defined]
-
-
-def map_leaves(change: Callable[[Any], Any], description: Any) -> Any:
-    if isinstance(description, tuple) and type(description) is not _Integer:
-        return _like(description, [map_leaves(change, item) for item in description])
-    return change(description)
-
-
-def walk(description: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Everything in a description but its tuples, each with the indices that lead to it."""
-    if isinstance(description, tuple):
-        for at, item in enumerate(description):
-            yield from walk(item, (*path, at))
-    else:
-        yield path, description
-
-
-def parameters(description: Any) -> Iterator[Parameter]:
-    """The run-time parameters in a description, in the order that the kernel takes them."""
-    for _, leaf in walk(description):
-        if isinstance(leaf, DescriptorParameter):
-            yield from parameters((leaf.base, leaf.shape, leaf.strides))
-        elif isinstance(leaf, Parameter):
-            yield leaf
-
-
 def arrays_in(value: Any) -> Iterator[Array]:
     """The arrays inside an argument."""
-    for _, leaf in walk(value):
+    for _, leaf in descriptions.walk(value):
         with contextlib.suppress(LaunchError):  # the launch itself will say what is wrong, and where
             if array := read_array(leaf.base if isinstance(leaf, TensorDescriptor) else leaf):
                 yield array
 
 
-def without_disjointness(descriptions: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Withdraws, for the arguments called `names`, the promise that their arrays overlap no others."""
-
-    def change(leaf: Any) -> Any:
-        if isinstance(leaf, DescriptorParameter):
-            return dataclasses.replace(leaf, base=change(leaf.base))
-        return _parameter(leaf.type, leaf.facts.divisor, leaf.facts.non_negative) if type(leaf) is Parameter else leaf
-
-    return {name: map_leaves(change, held) if name in names else held for name, held in descriptions.items()}
-
-
-def identity(description: Any) -> Hashable:
-    """Equal for two descriptions only if they compile alike, which `==` is not: it takes 1 for True and 0.0 for -0.0.
-
-    Its `repr` is the same in every process.
-    """
-    kind = type(description)
-    if kind is Parameter:
-        facts = description.facts
-        return description.type.name, facts.divisor, facts.non_negative, facts.disjoint
-    if kind is int or kind is str or description is None:
-        return description
-    if kind in (bool, float, dtypes.dtype):
-        return kind.__name__, repr(description)
-    if kind is Specialized:
-        return "specialized", int(description), description.dtype.name
-    if kind is DescriptorParameter:
-        return "descriptor", identity(tuple(vars(description).values()))
-    if isinstance(description, tuple):
-        return "tuple", getattr(description, "_fields", None), *map(identity, description)
-    return "object", description.cache_key if isinstance(description, TileFunction) else Dependencies(description).key
-
-
-def rebind(descriptions: Mapping[str, Any], arguments: Mapping[str, Any]) -> Call:
+def rebind(described: Mapping[str, Any], arguments: Mapping[str, Any]) -> Call:
     """Flattens new arguments for code that has been compiled already.
 
     The result's descriptions keep only those of the old facts that still hold, disjointness apart.
     """
     call = Call()
-    for name, description in descriptions.items():
+    for name, description in described.items():
         if name in arguments:
             description = _rebind(call, name, name, description, arguments[name])
         call.descriptions[name] = description
@@ -314,26 +233,27 @@ def rebind(descriptions: Mapping[str, Any], arguments: Mapping[str, Any]) -> Cal
 
 
 def _rebind(call: Call, argument: str, name: str, description: Any, value: Any) -> Any:
-    if not is_passed(description):
+    if not descriptions.is_passed(description):
         return description
     if isinstance(description, tuple):
         if not isinstance(value, tuple) or len(value) != len(description):
             raise ArgumentError(f"{name} must be a tuple of {len(description)}")
         pairs = enumerate(zip(description, value, strict=True))
-        return _like(description, [_rebind(call, argument, f"{name}[{at}]", *pair) for at, pair in pairs])
+        return tuple_like(description, [_rebind(call, argument, f"{name}[{at}]", *pair) for at, pair in pairs])
     if isinstance(description, DescriptorParameter):
         if not isinstance(value, TensorDescriptor):
             raise ArgumentError(f"{name} must be a TensorDescriptor, not {type(value).__name__}")
-        found = _describe_descriptor(call, KernelParam(0, argument, "", None), value, name)
-        shapes: Any = found.shape, description.shape
-        shape = min(shapes, key=lambda extents: extents[-1].facts.divisor)
+        found = _describe_descriptor(call, argument, value, name)
+        if len(found.shape) != len(description.shape):
+            raise ArgumentError(f"{name} must have {len(description.shape)} axes, not {len(found.shape)}")
         base = dataclasses.replace(found.base, facts=description.base.facts)
+        shape = found.shape if descriptions.has_whole_rows(description) else description.shape
         return dataclasses.replace(found, base=base, shape=shape)
     if isinstance(description, Specialized):
         if _number(value) == description:
             call.take(name, argument, None)
             return description
-        description = _parameter(description.dtype)
+        description = parameter(description.dtype)
     kind, facts = description.type, description.facts
     given = _array(name, 0 if value is None else value, kind) if kind.is_ptr() else _number(unwrap(value))
     if given is None:
@@ -344,9 +264,4 @@ def _rebind(call: Call, argument: str, name: str, description: Any, value: Any) 
     number = call.values[-1]
     if kind.is_floating() or (number % facts.divisor == 0 and (number >= 0 or not facts.non_negative)):
         return description
-    return _parameter(kind, kind.element_ty.ir.size if kind.is_ptr() else 1, False, facts.disjoint)
-
-
-def is_passed(description: Any) -> bool:
-    """Does the launch look at the argument, or was all of it fixed when the kernel was compiled?"""
-    return any(isinstance(leaf, Parameter | DescriptorParameter | Specialized) for _, leaf in walk(description))
+    return parameter(kind, kind.element_ty.ir.size if kind.is_ptr() else 1, False, facts.disjoint)

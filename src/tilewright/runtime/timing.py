@@ -38,8 +38,8 @@ def _summary(quantiles: Sequence[float] | None, return_mode: str) -> Callable[[l
     return lambda samples: [quantile(samples, fraction) for fraction in quantiles]
 
 
-def _forget_gradients(tensors: Iterable[Any] | None) -> None:
-    for tensor in tensors or ():
+def _forget_gradients(tensors: Sequence[Any]) -> None:
+    for tensor in tensors:
         tensor.grad = None
 
 
@@ -56,20 +56,14 @@ def do_bench(
     A GPU's L2 cache is emptied before each call. The result is the given quantiles, or else as `return_mode` says:
     "min", "max", "mean", "median" or "all". Tensors in `grad_to_none` lose their gradients before each call.
     """
-    device = devices.open_device(devices.current_place(), None)
-    return time_on(device, fn, warmup, rep, grad_to_none, quantiles, return_mode)
+    summarise, device = _summary(quantiles, return_mode), devices.open_device(devices.current_place(), None)
+    return summarise(samples_on(device, fn, warmup, rep, list(grad_to_none or ())))
 
 
-def time_on(
-    device: Device,
-    fn: Callable[[], object],
-    warmup: float = 25,
-    rep: float = 100,
-    grad_to_none: Iterable[Any] | None = None,
-    quantiles: Sequence[float] | None = None,
-    return_mode: str = "mean",
-) -> Any:
-    summarise = _summary(quantiles, return_mode)
+def samples_on(
+    device: Device, fn: Callable[[], object], warmup: float = 25, rep: float = 100, grad_to_none: Sequence[Any] = ()
+) -> list[float]:
+    """The milliseconds of each call that `do_bench` would time."""
     native.expect_many_launches()
     fn()
     timer = device.timer(device.current_stream())
@@ -88,7 +82,7 @@ def time_on(
         trials = len(sample(5))
     estimate = (time.perf_counter() - start) * 1e3 / trials
     sample(warmup / estimate)
-    return summarise(sample(rep / estimate))
+    return sample(rep / estimate)
 
 
 def do_bench_cudagraph(
@@ -100,6 +94,7 @@ def do_bench_cudagraph(
 ) -> Any:
     """As `do_bench`, but replays about `rep` milliseconds of calls as a CUDA graph. Needs PyTorch."""
     summarise, cuda = _summary(quantiles, return_mode), importlib.import_module("torch").cuda
+    grad_to_none = list(grad_to_none or ())
 
     def elapsed(work: Callable[[], object]) -> float:
         start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)

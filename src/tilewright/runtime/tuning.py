@@ -54,6 +54,8 @@ class Search:
         self._inputs: list[Snapshot] = []
 
     def _settings(self, config: Config) -> dict[str, Any]:
+        if not hasattr(config, "all_kwargs"):
+            raise TypeError(f"an autotuner chooses among Config objects, not {config!r}")
         settings = config.all_kwargs()
         if both := settings.keys() & self.named.keys():
             raise ValueError(f"the autotuner chooses {', '.join(sorted(both))}, so the call must not give it as well")

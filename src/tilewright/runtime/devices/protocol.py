@@ -135,17 +135,12 @@ def argument_bytes(element: ir.Element, value: Number) -> bytes:
         return struct.pack("<d", value)
     if element is ir.f32:
         return bytes(ctypes.c_float(value))
-    import ml_dtypes
     import numpy
 
-    narrow = {
-        ir.f16: numpy.float16,
-        ir.bf16: ml_dtypes.bfloat16,
-        ir.f8e4m3: ml_dtypes.float8_e4m3fn,
-        ir.f8e5m2: ml_dtypes.float8_e5m2,
-    }
-    with numpy.errstate(over="ignore"):
-        return numpy.array(float(value)).astype(narrow[element]).tobytes()  # type: ignore[index]
+    from tilewright.interpreter.arithmetic import from_python  # which rounds and saturates as the language does
+
+    with numpy.errstate(all="ignore"):
+        return from_python(value, element).tobytes()
 
 
 def argument_slots(params: Sequence[ir.Element], values: Sequence[Number]) -> bytes:
