@@ -10,6 +10,7 @@ import re
 import struct
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,23 +25,23 @@ ENTRY_AT, RESOURCES_AT, LDS_SHIFT, LDS_GRANULE = 16, 52, 15, 512  # the kernel d
 
 
 class Comgr:
-    def __init__(self, path, image):
+    def __init__(self, path: str, image: bytes) -> None:
         self.library, self.data, self.metadata = ctypes.CDLL(path), ctypes.c_uint64(), ctypes.c_uint64()
         self.call("create_data", EXECUTABLE, ctypes.byref(self.data))
         self.call("set_data", self.data, ctypes.c_size_t(len(image)), image)
         self.call("get_data_metadata", self.data, ctypes.byref(self.metadata))
 
-    def call(self, name, *arguments):
+    def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self.library, f"amd_comgr_{name}")(*arguments):
             raise RuntimeError(f"amd_comgr_{name} failed with {status}")
 
-    def text(self, name, handle):
+    def text(self, name: str, handle: ctypes.c_uint64) -> str:
         size, buffer = ctypes.c_size_t(), ctypes.create_string_buffer(256)
         self.call(name, handle, ctypes.byref(size), None)
         self.call(name, handle, ctypes.byref(size), buffer)
         return buffer.value.decode()
 
-    def lookup(self, *path):
+    def lookup(self, *path: str | int) -> str:
         node = self.metadata
         for key in path:
             node, parent = ctypes.c_uint64(), node
@@ -50,14 +51,14 @@ class Comgr:
                 self.call("metadata_lookup", parent, key.encode(), ctypes.byref(node))
         return self.text("get_metadata_string", node)
 
-    def address(self, name):
+    def address(self, name: str) -> int:
         symbol, value = ctypes.c_uint64(), ctypes.c_uint64()
         self.call("symbol_lookup", self.data, name.encode(), ctypes.byref(symbol))
         self.call("symbol_get_info", symbol, SYMBOL_VALUE, ctypes.byref(value))
         return value.value
 
 
-def emulate(workload, kernel, comgr):
+def emulate(workload: Any, kernel: CompiledKernel, comgr: Comgr) -> float:
     """Everything about the kernel comes from the code object, by way of comgr."""
     from test.mockgpu.amd.emu import run_asm
 
@@ -69,7 +70,8 @@ def emulate(workload, kernel, comgr):
     arguments = np.zeros(512, np.uint8)
     for at, value in enumerate(workload.parameters()):
         arguments[int(comgr.lookup("amdhsa.kernels", 0, ".args", at, ".offset")) :][: len(value)] = list(value)
-    registers = [0] * 4 * (kernel.target == "gfx90a") + [arguments.ctypes.data % 2**32, arguments.ctypes.data >> 32]
+    leading = [0] * 4 if kernel.target == "gfx90a" else []
+    registers = [*leading, arguments.ctypes.data % 2**32, arguments.ctypes.data >> 32]
     family = {"gfx1100": "rdna3", "gfx1201": "rdna4"}.get(kernel.target, "cdna")
     shape = *(*workload.grid, 1, 1)[:3], kernel.metadata.threads, 1, 1
     workload.output[...] = 0
@@ -77,7 +79,7 @@ def emulate(workload, kernel, comgr):
     return workload.error()
 
 
-def main(tinygrad, library, *processors):
+def main(tinygrad: str, library: str, *processors: str) -> bool:
     sys.path.insert(0, tinygrad)
     failed = False
     for processor in processors or PROCESSORS:

@@ -219,9 +219,10 @@ def main() -> bool:
             inputs = arguments(function, dtype, count)
             found = errors(function, evaluate(launch, getattr(libdevice, name), *inputs), inputs)
             worst = found.argmax()
-            over = f" (over {bound}, at {', '.join(repr(float(x[worst])) for x in inputs)})" * int(found[worst] > bound)
-            cells.append(f"{found[worst]:.1f}{over}")
-            failed |= bool(over)
+            cells.append(f"{found[worst]:.1f}")
+            if found[worst] > bound:
+                cells[-1] += f" (over {bound}, at {', '.join(repr(float(x[worst])) for x in inputs)})"
+                failed = True
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     return failed
 

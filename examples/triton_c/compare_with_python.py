@@ -8,6 +8,7 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 from tilewright import testing, triton_c
+from tilewright.runtime.autotuner import Autotuner
 
 
 @tw.jit
@@ -26,20 +27,20 @@ def twin(a, b, c, M, N, K, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr)
     tl.store(c + m * N + n, total, mask=(m < M) & (n < N))
 
 
-def compare(matmul, M, N, K):
+def compare(matmul: Autotuner, M: int, N: int, K: int) -> None:
     a, b = (torch.randn(rows, K, device="cuda", dtype=torch.float16) for rows in (M, N))
     c = torch.empty(M, N, device="cuda", dtype=torch.float16)
 
-    def grid(tuned):
+    def grid(tuned: dict[str, int]) -> tuple[int, int]:
         return tw.cdiv(M, tuned["TM"]), tw.cdiv(N, tuned["TN"])
 
-    def in_c():
+    def in_c() -> None:
         matmul[grid](a, b, c, M, N, K)
 
     in_c()
     best = matmul.best_config.all_kwargs()
 
-    def in_python():
+    def in_python() -> None:
         twin[grid](a, b, c, M, N, K, **best)
 
     ratios = [testing.do_bench(in_python, rep=30) / testing.do_bench(in_c, rep=30) for _ in range(15)]

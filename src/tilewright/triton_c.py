@@ -57,18 +57,18 @@ class Module:
         vars(self).update({name: self.__tuned(kernel, program, choices) for name, kernel in program.kernels.items()})
 
     def __tuned(self, kernel: Translated, program: Program, choices: Mapping[str, Sequence[int]]) -> Autotuner:
-        function, tunables = _Function(kernel), [name for name in kernel.extras if name in program.tunables]  # type: ignore[arg-type]
+        function = _Function(kernel)  # type: ignore[arg-type]
+        tunables = [name for name in kernel.extras if name in program.tunables]
         options = [name for name in _OPTIONS if name not in kernel.parameters]
-        sets = [choices[name] for name in (*tunables, *options)]
-        if (count := math.prod(map(len, sets))) > MAX_CONFIGURATIONS:
+        sets = {name: choices[name] for name in (*tunables, *options)}
+        if (count := math.prod(map(len, sets.values()))) > MAX_CONFIGURATIONS:
             problem = f"{kernel.__name__} has {count} configurations to tune, and the limit is {MAX_CONFIGURATIONS}"
             raise CompilationError(problem, function.span)
         configs = []
-        for values in itertools.product(*sets):
-            settings: dict[str, Any] = dict.fromkeys(_OPTIONS) | dict(
-                zip(options, values[len(tunables) :], strict=True)
-            )
-            configs.append(Config(dict(zip(tunables, values, strict=False)), **settings))
+        for values in itertools.product(*sets.values()):
+            chosen = dict(zip(sets, values, strict=True))
+            settings: dict[str, Any] = dict.fromkeys(_OPTIONS) | {name: chosen[name] for name in options}
+            configs.append(Config({name: chosen[name] for name in tunables}, **settings))
         tables = [program.tables[name] for name in kernel.extras if name in program.tables]
         tuner = _KernelWithTables if tables else Autotuner
         tuned = tuner(
@@ -88,25 +88,21 @@ class Module:
         table = vars(self)["<tables>"].get(name)
         if table is None:
             raise AttributeError(f"the source declares no table `{name}`")
-        array = read_array(value)
-        if (
-            array is None
-            or array.dtype != table.element
-            or array.high - array.low > table.length * table.element.ir.size
-        ):
+        array, room = read_array(value), table.length * table.element.ir.size
+        if array is None or array.dtype != table.element or array.high - array.low > room:
             raise LaunchError(
                 f"`{name}` takes an array of {table.element} with at most {table.length} elements", table.span
             )
         vars(self)[name] = value
 
 
+def _is_on_gpu(argument: Any) -> bool:
+    return argument.is_cuda if hasattr(argument, "is_cuda") else hasattr(argument, "__cuda_array_interface__")
+
+
 def _prune(configs: list[Config], named: Mapping[str, Any], /, **kwargs: Any) -> list[Config]:
     """Warps and stages mean nothing on the host."""
-    arguments = (*named.values(), *kwargs.values())
-    if any(
-        getattr(x, "is_cuda", None) or (not hasattr(x, "is_cuda") and hasattr(x, "__cuda_array_interface__"))
-        for x in arguments
-    ):
+    if any(map(_is_on_gpu, (*named.values(), *kwargs.values()))):
         return configs
     first = configs[0]
     return [

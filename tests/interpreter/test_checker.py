@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 import tilewright.language as tl
+from tilewright.errors import KernelError
 from tilewright.interpreter import Checker
 
 
@@ -159,11 +160,10 @@ def test_a_race_is_found_though_the_answer_came_out_right():
 
 
 @tw.jit
-def talk(x):
-    tile = tl.load(x + tl.arange(0, 3))
-    print("program", tl.program_id(0), "has", tile)
+def insist(x):
+    assert tl.load(x) > 0
 
 
-def test_pythons_print_shows_arrays(capsys):
-    talk[(2,)](np.int32([4, 5, 6]), target="interpreter")
-    assert capsys.readouterr().out == "program 0 has [4 5 6]\nprogram 1 has [4 5 6]\n"
+def test_a_failed_assertion_ends_the_run():
+    with pytest.raises(KernelError, match=r"assertion failed \(program \(0, 0, 0\)\)"):
+        faults(insist, 1, zeros(1))

@@ -10,6 +10,7 @@ from tilewright.language import limits
 
 PRELUDE = "t = tl.arange(0, 4)\nm = tl.zeros((4, 8), tl.float32)\n"
 BLOCK = "tl.make_block_ptr(p, (n,), (1,), (0,), (4,), (0,))"
+SQUARE = "tl.make_block_ptr(p, (n, n), (n, 1), (0, 0), (4, 4), (1, 0))"
 HELPERS = """
 def plain(x): return x
 @tw.jit
@@ -25,6 +26,8 @@ def uneven(n):
 MISTAKES = {
     "nowhere + 1": "`nowhere` is not defined",
     "tl.lod(p)": "no attribute `lod`.*did you mean `load`",
+    "tl.math.tanh(m)": "no attribute `tanh`.*it is tl.extra.libdevice.tanh",
+    "tl.libdevice.pow(m, 2)": "it is tl.extra.libdevice$",
     "tl.load(p, msk=t)": "bad call of load.*msk",
     "tl.load(t)": "needs a pointer, not a tile of int32",
     "tl.load(p, other=1)": "without a `mask`",
@@ -52,6 +55,10 @@ MISTAKES = {
     "tl.dot(m, m.T.to(tl.float16))": "same type",
     "tl.dot(m, m.T, m)": r"accumulator must be fp32\[4, 4\]",
     "tl.sum(m, 2)": "invalid axis 2",
+    "tl.max(m, 0.0)": "use tl.maximum",
+    "tl.min(m, m)": "use tl.minimum",
+    "tl.sigmoid(t)": r"sigmoid\(\) takes floats",
+    "tl.cat(m, m, 1)": "write dim=1",
     "m.reshape(5, 6)": "number of elements",
     "m.permute(0, 0)": "each axis",
     "t[4]": "index 4 is out of range",
@@ -65,6 +72,7 @@ MISTAKES = {
     "a, b = 1, 2, 3": "3 values into 2",
     "if t > 0: pass": "single value.*tl.where",
     "for i in range(1.5): pass": "scalar integers",
+    "for i in range(n, None): pass": "one to three integers",
     "for i in range(0, n, 0): pass": "step cannot be zero",
     "for i in tl.static_range(n): pass": "known at compile time",
     "for i in tl.static_range(10**12): pass": "unrolls more than",
@@ -75,6 +83,7 @@ MISTAKES = {
     "plain(t)": "plain Python.*@jit",
     "two(1)": "no value for `y`",
     "two(1, 2, 3)": "takes 2 positional",
+    "two(1, x=2)": "given `x` twice",
     "forever(1)": "nested more than",
     "uneven(n)": "returns two types",
     "tl.reduce(t, 0, lambda a, b: a)": "Lambda",
@@ -83,8 +92,12 @@ MISTAKES = {
     "print(f'{t}')": "only under the interpreter",
     f"{BLOCK}.advance((4,))": "not used.*new block pointer",
     f"tl.load({BLOCK}, mask=t > 0)": "takes `boundary_check`",
+    f"tl.load({SQUARE}, boundary_check=True)": r"must list different axes.*give \(0, 1\)",
+    f"tl.store({SQUARE}, 0, boundary_check=(True, True))": "must list different axes",
     "tl.make_tensor_descriptor(p, (n, n), (n, 2), (4, 4))": "last stride must be 1",
     "tl.atomic_and(p, 1)": "takes integers",
+    "tl.atomic_add(p.to(tl.pointer_type(tl.int8)), 1)": "16 bits or more, not int8.*32-bit elements",
+    "tl.atomic_add(p.to(tl.pointer_type(tl.int16)), 1)": "32 or 64 bits, not int16.*32-bit elements",
     "tl.inline_asm_elementwise('', '=r', [t], tl.int32, True, 1)": "0 inputs",
 }
 

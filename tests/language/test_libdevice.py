@@ -93,9 +93,7 @@ def test_results_that_should_be_whole_numbers_are():
     for dtype in FLOATS:
         n = np.arange(1, 9).astype(dtype)
         assert_identical(call("pow", n, np.full(8, 3, dtype)), n * n * n)
-        assert_identical(
-            call("pow", np.arange(8, dtype=np.int32) * 0 - dtype(2), np.arange(8), dtype=dtype), (-2.0) ** (n - 1)
-        )
+        assert_identical(call("pow", np.full(8, -2, dtype), np.arange(8), dtype=dtype), (-2.0) ** (n - 1))
         assert_identical(call("cbrt", n * n * n), n)
         assert_identical(call("log2", 2**n), n)
         assert_identical(call("log10", 10**n), n)

@@ -74,6 +74,16 @@ def test_value_of(expression, expected):
     assert results(f"tl.store(out, {expression})", before=LIBRARY, n=7) == [expected]
 
 
+def test_a_block_pointer_answers_questions_as_in_triton():
+    body = """
+        p = tl.make_block_ptr(out, (2,), (1,), (0,), (2,), (0,))
+        for once in (p.dtype.element_ty, p.type.element_ty):
+            tl.static_assert(once.element_ty == tl.int16 and isinstance(p, tl.tensor))
+        tl.store(p, tl.full((2,), n / 2, tl.float32).to(p.dtype.element_ty.element_ty) * 2)
+    """
+    assert results(body, 2, np.int16, n=7) == [6, 6]
+
+
 def test_unpacking_and_joining_tuples():
     body = """
         a = b = (n, (2, 3), 4, 5)

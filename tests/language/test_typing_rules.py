@@ -6,31 +6,34 @@ import numpy as np
 import pytest
 from front_end import build, results
 
-TILES = {name: f"*{name.replace('f', 'fp', 1) if name[0] == 'f' else name}" for name in
-         ["u1", "i8", "u8", "i32", "u32", "i64", "f16", "bf16", "f32", "f64"]}  # fmt: skip
+TILES = {name: f"*{name}" for name in ("u1", "i8", "u8", "i32", "u32", "i64", "bf16")}
+TILES |= {"f16": "*fp16", "f32": "*fp32", "f64": "*fp64"}
 LOADS = "".join(f"{name} = tl.load({name} + tl.arange(0, 16))\n" for name in TILES)
 
-RULES = """
-    f16 + bf16: float16, bf16 + i32: float32, f16 + i64: float16, u8 + i8: uint8, u32 + i32: uint32, u32 + i64: int64
-    u1 + u1: int1, i32 << i64: int64, f32 * f64: float64, bf16 * bf16: bfloat16, tl.where(u1, f16, bf16): float16
-    f16 / f16: float32, bf16 / 2: float32, i64 / i64: float32, f16 % 2: float32, i8 // 2: int8
-    i8 + 1: int8, i8 + 1.0: float32, u1 + 1: int32, u1 & True: int1, f16 * 2.0: float16, 2.0 - bf16: bfloat16
-    f16 * (s := 2.0): float32, i8 < 300: int1, (s := 2**31): uint32, (s := 2**32): int64, (s := 1e300): float64
-    tl.sum(f16): float16, tl.sum(i8): int32, tl.sum(u1): uint32, tl.sum(f16, dtype=tl.float32): float32
-    tl.max(f16): float32, tl.max(i8): int32, tl.argmax(f64, 0): int32, tl.cumsum(bf16): float32, tl.cumsum(f16): float16
-    tl.maximum(f16, 0.0): float32, tl.minimum(bf16, bf16): float32, tl.maximum(f16, f16): float16, min(i32, i64): int64
-    tl.dot(i8[:, None], i8[None, :]): int32, tl.dot(f16[:, None], f16[None, :]): float32, f16 ** 3: float16
-"""
+EXPRESSIONS_OF_TYPE = {
+    "int1": ["u1 + u1", "u1 & True", "i8 < 300"],
+    "int8": ["i8 // 2", "i8 + 1"],
+    "uint8": ["u8 + i8"],
+    "int32": ["u1 + 1", "tl.sum(i8)", "tl.max(i8)", "tl.argmax(f64, 0)", "tl.dot(i8[:, None], i8[None, :])"],
+    "uint32": ["u32 + i32", "(s := 2**31)", "tl.sum(u1)"],
+    "int64": ["u32 + i64", "i32 << i64", "(s := 2**32)", "min(i32, i64)"],
+    "float16": [
+        "f16 + bf16", "f16 + i64", "tl.where(u1, f16, bf16)", "f16 * 2.0", "f16 ** 3", "tl.sum(f16)", "tl.cumsum(f16)",
+        "tl.maximum(f16, f16)",
+    ],
+    "bfloat16": ["bf16 * bf16", "2.0 - bf16"],
+    "float32": [
+        "bf16 + i32", "f16 / f16", "bf16 / 2", "i64 / i64", "f16 % 2", "i8 + 1.0", "f16 * (s := 2.0)",
+        "tl.sum(f16, dtype=tl.float32)", "tl.max(f16)", "tl.cumsum(bf16)", "tl.maximum(f16, 0.0)",
+        "tl.minimum(bf16, bf16)", "tl.dot(f16[:, None], f16[None, :])",
+    ],
+    "float64": ["f32 * f64", "(s := 1e300)"],
+}  # fmt: skip
 
 
-def rules():
-    for line in RULES.strip().splitlines():
-        pieces = [piece.partition(", ") for piece in line.strip().split(": ")]
-        expressions = [line.strip().split(": ")[0], *[piece[2] for piece in pieces[1:-1]]]
-        yield from zip(expressions, [piece[0] for piece in pieces[1:]], strict=True)
-
-
-@pytest.mark.parametrize(("expression", "expected"), list(rules()))
+@pytest.mark.parametrize(
+    ("expression", "expected"), [(each, type) for type, listed in EXPRESSIONS_OF_TYPE.items() for each in listed]
+)
 def test_type_of(expression, expected):
     seen = []
     build(f"{LOADS}note(({expression}).dtype.codegen_name())", note=lambda name: seen.append(name), **TILES)

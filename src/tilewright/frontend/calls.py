@@ -11,10 +11,11 @@ from typing import Any
 
 from tilewright.errors import CompilationError
 from tilewright.frontend import host, statements
-from tilewright.frontend.expressions import get_attribute
+from tilewright.frontend.attributes import get_attribute
 from tilewright.frontend.frame import ABSENT, BoundedContext, Exit, Frame
 from tilewright.frontend.structures import at_compile_time
 from tilewright.language import dtypes, elementwise, loops, operators
+from tilewright.language.block_pointers import BlockPointer
 from tilewright.language.builtin import Builtin
 from tilewright.language.constants import Tuple, constexpr, unwrap
 from tilewright.language.context import Settings
@@ -109,10 +110,10 @@ def _bind(function: TileFunction, args: Sequence[Any], kwargs: dict[str, Any]) -
     if declared.kwarg:
         raise CompilationError(f"{called} has a `**` parameter, which a tile function cannot have")
     for name, value in kwargs.items():
-        if name in bound or name not in names:
-            raise CompilationError(
-                f"{called} {'was given twice the' if name in bound else 'has no'} parameter `{name}`"
-            )
+        if name not in names:
+            raise CompilationError(f"{called} has no parameter `{name}`")
+        if name in bound:
+            raise CompilationError(f"{called} was given `{name}` twice")
         bound[name] = value
     return with_defaults(function, names, bound)
 
@@ -128,6 +129,13 @@ def with_defaults(function: TileFunction, names: Sequence[str], bound: dict[str,
 
 
 # ---- Python's builtins that mean something else in a kernel
+
+
+def _range(frame: Frame, *bounds: Any, **options: Any) -> loops.range:
+    """`tl.range` takes None for a bound that was left out, which here would turn the start into the end."""
+    if not bounds or any(bound is None for bound in bounds):
+        raise CompilationError(f"range() takes one to three integers, not {describe(bounds)}")
+    return loops.range(*bounds, **options)
 
 
 def _extreme(python: Callable[..., Any], tile: Builtin) -> Callable[..., Any]:
@@ -148,7 +156,7 @@ def _number(python: type, type: dtypes.dtype) -> Callable[..., Any]:
     def apply(frame: Frame, *args: Any) -> Any:
         if not args or not isinstance(x := args[0], tensor):
             return python(*args)
-        return x if x.dtype.rank == type.rank else convert(x, type)
+        return x if x.dtype.family is type.family else convert(x, type)
 
     return apply
 
@@ -166,6 +174,8 @@ def _is_instance(frame: Frame, value: Any, kinds: Any) -> bool:
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
     if constexpr in kinds and not isinstance(value, tensor | Composite | tuple):
         return True
+    if tensor in kinds and isinstance(value, BlockPointer):  # as in Triton
+        return True
     return isinstance(value, tuple(tuple if kind in (Tuple, list) else kind for kind in kinds))
 
 
@@ -178,7 +188,7 @@ def _get_attribute(frame: Frame, owner: Any, name: str, *default: Any) -> Any:
 
 
 _PYTHON_BUILTINS: dict[Any, Callable[..., Any]] = {
-    builtins.range: lambda frame, *bounds, **options: loops.range(*bounds, **options),
+    builtins.range: _range,
     builtins.min: _extreme(min, elementwise.minimum),
     builtins.max: _extreme(max, elementwise.maximum),
     builtins.int: _number(int, dtypes.int32),

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-import difflib
-import inspect
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +10,7 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.errors import CompilationError
+from tilewright.frontend.attributes import get_attribute
 from tilewright.frontend.frame import ABSENT, Frame
 from tilewright.frontend.host import Template
 from tilewright.frontend.structures import Junction, Mismatch, at_compile_time, at_run_time
@@ -19,7 +18,6 @@ from tilewright.language import indexing, operators
 from tilewright.language.arguments import as_int
 from tilewright.language.constants import Tuple, unwrap
 from tilewright.language.conversion import as_condition, reshaped, to_tensor
-from tilewright.language.dtypes import constexpr_type, tuple_type
 from tilewright.language.function import TileFunction
 from tilewright.language.limits import MAX_UNROLLED_STEPS
 from tilewright.language.tensor import Composite, describe, is_run_time, tensor
@@ -150,41 +148,6 @@ def _conditional(frame: Frame, node: ast.IfExp) -> Any:
     return merged
 
 
-def get_attribute(frame: Frame, owner: Any, name: str) -> Any:
-    value = getattr(owner, name, ABSENT) if not isinstance(owner, Composite) else _member(frame, owner, name)
-    if value is not ABSENT:
-        is_method = (
-            isinstance(value, TileFunction) and vars(type(owner)).get(name, getattr(type(owner), name, None)) is value
-        )
-        if is_method and not isinstance(inspect.getattr_static(owner, name), staticmethod):
-            return types.MethodType(value, owner)
-        return unwrap(value)
-    if name == "value" and not isinstance(owner, types.ModuleType):  # as if it were still wrapped in a constexpr
-        return owner
-    if isinstance(owner, tuple) and name == "values":
-        return Tuple(owner)
-    if name == "type" and not isinstance(owner, types.ModuleType):
-        if isinstance(owner, tuple) and is_run_time(owner):
-            return tuple_type(
-                Tuple(get_attribute(frame, item, name) for item in owner), getattr(owner, "_fields", None)
-            )
-        return constexpr_type(owner)
-    if isinstance(owner, int | float) and (hasattr(tensor, name)):
-        return getattr(to_tensor(frame.build, owner), name)
-    what = f"the module {owner.__name__}" if isinstance(owner, types.ModuleType) else describe(owner)
-    similar = difflib.get_close_matches(name, dir(owner), 1)
-    raise CompilationError(f"{what} has no attribute `{name}`", hint=f"did you mean `{similar[0]}`?" if similar else "")
-
-
-def _member(frame: Frame, owner: Composite, name: str) -> Any:
-    declared = getattr(type(owner), name, None)
-    if isinstance(declared, property):
-        return (
-            frame.build.call(declared.fget, owner) if isinstance(declared.fget, TileFunction) else getattr(owner, name)
-        )
-    return getattr(owner, name, ABSENT)
-
-
 def _attribute(frame: Frame, node: ast.Attribute) -> Any:
     owner = evaluate(frame, node.value)
     if type(owner) is types.ModuleType and (value := vars(owner).get(node.attr, ABSENT)) is not ABSENT:
@@ -287,8 +250,8 @@ def _formatted(frame: Frame, node: ast.JoinedStr) -> str:
 
 
 def _named(frame: Frame, node: ast.NamedExpr) -> Any:
-    value = evaluate(frame, node.value)
-    assign(frame, node.target, value := at_run_time(frame.build, value))
+    value = at_run_time(frame.build, evaluate(frame, node.value))
+    assign(frame, node.target, value)
     return value
 
 
@@ -329,7 +292,7 @@ def _with_item(owner: Any, index: Any, value: Any) -> tensor:
     if not isinstance(owner, tensor):
         hint = "lists are tuples here: build a new one, as in `t[:i] + (x,) + t[i + 1 :]`"
         raise CompilationError(
-            f"cannot assign to an element of {describe(owner)}", hint=hint * isinstance(owner, tuple)
+            f"cannot assign to an element of {describe(owner)}", hint=hint if isinstance(owner, tuple) else ""
         )
     if owner.dtype.is_ptr() and not (isinstance(value, tensor) and value.dtype.is_ptr()):
         raise CompilationError("assigning to an element of pointers does not write to memory", hint="use tl.store")

@@ -17,8 +17,8 @@ from tilewright.language.conversion import fit
 from tilewright.language.descriptors import tensor_descriptor
 from tilewright.language.dtypes import int32, int64
 from tilewright.language.function import TileFunction
-from tilewright.language.limits import deep_recursion
 from tilewright.language.memory import padding_for
+from tilewright.language.recursion import deep_recursion
 from tilewright.language.tensor import tensor
 
 _DEFAULT_SETTINGS = Settings()

@@ -57,6 +57,7 @@ class _Loop:
             elif not isinstance(self.outer[name], Unavailable):
                 self.initial[name] = self.outer[name]
         self.inits: list[ir.Value] = []
+        self.changing: list[bool] = []  # for each tensor in `initial`, whether the loop has to carry it
         self.flow = RUNNING  # at the end of the body
 
     def _variables(self, make: Callable[[tensor], ir.Value]) -> dict[str, Any]:
@@ -187,7 +188,7 @@ class _Loop:
             result = map_tensors(self.flow.result, lambda old: tensor(build, next(remaining), old.dtype))
             code = select(tensor(build, code_value) == int(Exit.RETURN), int(Exit.RETURN), int(Exit.NONE))
             goes_on = can_finish or Exit.BREAK in self.flow.exits
-            self.frame.flow = Flow(frozenset({Exit.RETURN, Exit.NONE if goes_on else Exit.RETURN}), code, result)
+            self.frame.flow = Flow(frozenset({Exit.RETURN, Exit.NONE} if goes_on else {Exit.RETURN}), code, result)
 
 
 def _substitute(block: ir.Block, mapping: dict[ir.Value, ir.Value]) -> None:
@@ -305,5 +306,7 @@ def _resume(frame: Frame, exit: Exit) -> None:
     flow = frame.flow
     if exit in flow.exits:
         exits = flow.exits - {exit} | {Exit.NONE}
-        code = select(flow.code == int(exit), int(Exit.NONE), flow.code) if len(exits) > 1 else None  # type: ignore[arg-type]
+        code = None
+        if len(exits) > 1 and flow.code is not None:
+            code = select(flow.code == int(exit), int(Exit.NONE), flow.code)
         frame.flow = Flow(exits, code, flow.result)

@@ -113,7 +113,8 @@ def _join(frame: Frame, test: tensor, then: _Path, otherwise: _Path, before: dic
     for name in dict.fromkeys(frame.assigned[mark:]):
         a, b = then.scope.get(name, ABSENT), otherwise.scope.get(name, ABSENT)
         if a is b:
-            frame.scope.update({} if a is ABSENT else {name: a})
+            if a is not ABSENT:
+                frame.scope[name] = a
             continue
         sides = [
             _side(frame, name, value, path) if needed is None or name in needed else ABSENT

@@ -82,7 +82,7 @@ def matching(build: Context, value: Any, model: Any) -> tensor:
     """`value` as a tensor. A number takes the type of `model`, if that is a scalar which can hold it."""
     if isinstance(value, tensor):
         return value
-    same_kind = isinstance(model, tensor) and not model.shape and literal_type(value).rank == model.dtype.rank
+    same_kind = isinstance(model, tensor) and not model.shape and literal_type(value).family is model.dtype.family
     if same_kind and (isinstance(value, float) or model.dtype.ir.lowest <= value <= model.dtype.ir.highest):
         return constant(build, value, model.dtype)
     return to_tensor(build, value)

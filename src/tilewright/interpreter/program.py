@@ -180,9 +180,8 @@ class Program:
             "misaligned": f"misaligned {access}",
             "read-only": f"{access}, which is read-only",
         }[violation.problem]
-        return KernelError(
-            f"{message} ({self.place(live, position)}{f' and {others} more' if others else ''})", op.span
-        )
+        more = f" and {others} more" if others else ""
+        return KernelError(f"{message} ({self.place(live, position)}{more})", op.span)
 
     def place(self, among: Array, position: int = 0) -> str:
         """Names this program and one of the true elements of a tile."""
@@ -221,7 +220,8 @@ class Program:
     def check_assertion(self, op: ir.Assert) -> None:
         failed = ~np.asarray(self.values[op.condition])
         if failed.any():
-            raise KernelError(f"assertion failed: {op.message} ({self.place(failed)})", op.span)
+            reason = f": {op.message}" if op.message else ""
+            raise KernelError(f"assertion failed{reason} ({self.place(failed)})", op.span)
 
     def print(self, op: ir.Print) -> None:
         lines = [] if op.values else [f"pid {self.id} {op.prefix}\n"]

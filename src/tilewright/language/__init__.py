@@ -5,6 +5,7 @@ from builtins import slice
 from typing import Any as _Any
 
 from tilewright.language import math, methods, random, target_info
+from tilewright.language.activations import sigmoid, softmax
 from tilewright.language.aggregates import aggregate_replace
 from tilewright.language.atomics import (
     atomic_add,
@@ -83,6 +84,7 @@ from tilewright.language.foreign import inline_asm_elementwise
 from tilewright.language.hints import assume, max_constancy, max_contiguous, multiple_of
 from tilewright.language.limits import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from tilewright.language.loops import condition, range, static_range
+from tilewright.language.mapping import map_elementwise
 from tilewright.language.math import (
     abs,
     ceil,
@@ -127,12 +129,9 @@ from tilewright.language.reductions import (
     min,
     reduce,
     reduce_or,
-    sigmoid,
-    softmax,
     sum,
     xor_sum,
 )
-from tilewright.language.scalar_functions import map_elementwise
 from tilewright.language.scaled_products import dot_scaled
 from tilewright.language.shapes import (
     broadcast,

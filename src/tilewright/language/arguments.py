@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 from tilewright.errors import CompilationError
@@ -37,7 +37,7 @@ def as_flag(value: Any, what: str) -> bool:
 def as_axis(value: Any, rank: int, what: str = "the axis") -> int:
     axis = as_int(value, what)
     if not -rank <= axis < rank:
-        raise CompilationError(f"invalid axis {axis}: the tile has {rank} ax{'i' if rank == 1 else 'e'}s")
+        raise CompilationError(f"invalid axis {axis}: the tile has {rank} {'axis' if rank == 1 else 'axes'}")
     return axis % rank
 
 
@@ -64,7 +64,7 @@ def as_dtype(value: Any) -> dtypes.dtype:
 
 
 def choose(value: Any, choices: Mapping[Any, T], what: str) -> T:
-    if isinstance(value, tensor) or value not in choices:
+    if isinstance(value, tensor) or not isinstance(value, Hashable) or value not in choices:
         listed = ", ".join(repr(choice) for choice in choices if choice)
         raise CompilationError(f"{what} cannot be {describe(value)}: the choices are {listed}")
     return choices[value]

@@ -20,12 +20,15 @@ from tilewright.language.tensor import tensor
 _ORDERS = {None: "acq_rel", "": "acq_rel"} | {name: name for name in ("acquire", "release", "acq_rel", "relaxed")}
 _SCOPES = {None: "gpu", "": "gpu"} | {name: name for name in ("gpu", "cta", "sys")}
 _NANOSECONDS_PER_POLL = 10  # for a timeout on a target whose kernels cannot read a clock
+_USE_WIDER = "update an array of 32-bit elements, and convert it afterwards"
 
 
 def _target(pointer: Any, name: str, writes: bool = True) -> tensor:
     target = as_pointer(pointer, f"{name}()", writes)
     if target.dtype.element_ty.primitive_bitwidth < 16:
-        raise UnsupportedError(f"{name}() takes elements of 16 bits or more, not {target.dtype.element_ty}")
+        raise UnsupportedError(
+            f"{name}() takes elements of 16 bits or more, not {target.dtype.element_ty}", hint=_USE_WIDER
+        )
     return target
 
 
@@ -40,7 +43,9 @@ def update(build: Context, fn: str, pointer: Any, value: Any, mask: Any, sem: An
     if element.is_float and fn in ("and", "or", "xor"):
         raise CompilationError(f"atomic_{fn}() takes integers, not {pointer.dtype.element_ty}")
     if element.bits == 16 and element.is_int and fn != "xchg":
-        raise UnsupportedError(f"atomic_{fn}() takes integers of 32 or 64 bits, not {pointer.dtype.element_ty}")
+        raise UnsupportedError(
+            f"atomic_{fn}() takes integers of 32 or 64 bits, not {pointer.dtype.element_ty}", hint=_USE_WIDER
+        )
     if element.bits == 16 and not (element.is_float and fn == "add"):
         return _update_by_swapping(fn, pointer, tensor(build, data), live, ordering)
     if element.is_float and fn in ("min", "max"):

@@ -78,9 +78,13 @@ class BlockPointer(Composite):
     type = dtype
 
     def addresses(self, boundary_check: Any) -> tuple[tensor, tensor | None]:
-        checked = [
-            as_axis(axis, len(self.shape)) for axis in as_sequence(() if boundary_check is None else boundary_check)
-        ]
+        given = () if boundary_check is None else as_sequence(boundary_check)
+        checked = {as_axis(axis, len(self.shape)) for axis in given}
+        if len(checked) < len(given) or boundary_check is True:  # flags would pass for axes, and leave some unchecked
+            raise CompilationError(
+                f"`boundary_check` must list different axes, but is {describe(boundary_check)}",
+                hint=f"to check them all, give {tuple(range(len(self.shape)))}",
+            )
         return addresses(self.base, self.shape, self.strides, window(self.offsets, self.block_shape), checked)
 
 

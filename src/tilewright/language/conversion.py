@@ -10,7 +10,7 @@ from tilewright.errors import CompilationError
 from tilewright.language import dtypes, narrow_floats
 from tilewright.language.constants import Specialized, unwrap
 from tilewright.language.context import Context
-from tilewright.language.dtypes import EMULATED_FLOATS, bfloat16, dtype, float16, float32, float64, int1
+from tilewright.language.dtypes import EMULATED_FLOATS, Family, bfloat16, dtype, float16, float32, float64, int1
 from tilewright.language.limits import check_shape
 from tilewright.language.tensor import describe, tensor
 
@@ -37,11 +37,11 @@ def literal_type(number: Any) -> dtype:
 
 def constant(build: Context, number: float, type: dtype, shape: ir.Shape = ()) -> tensor:
     """`number` in every element, converted to `type` as a cast would convert it."""
-    if type.rank < 0 or (type.rank == 2 and type.primitive_bitwidth == 8 and number != 0):
+    if type.is_ptr() or (type.is_fp8() and number != 0):
         return broadcast(convert(to_tensor(build, number), type), shape)
     if type is int1:
         number = number != 0
-    elif type.rank == 1 and isinstance(number, float):
+    elif type.is_int() and isinstance(number, float):
         number = 0 if math.isnan(number) else min(max(number, type.ir.lowest), type.ir.highest)
     return tensor(build, build.const(number, type.ir, tuple(shape)), type)
 
@@ -56,7 +56,7 @@ def to_tensor(build: Context, value: Any) -> tensor:
 def fit(build: Context, value: Any, type: dtype, shape: ir.Shape) -> tensor:
     """`value` converted to `type` and stretched to `shape`. A number goes straight to `type`, rounding once."""
     if isinstance(value, int | float):
-        literal_type(value)
+        literal_type(value)  # refuses an integer of more than 64 bits
         return constant(build, value, type, shape)
     return broadcast(convert(to_tensor(build, value), type), shape)
 
@@ -117,12 +117,12 @@ def common_integer_type(a: dtype, b: dtype) -> dtype:
 
 
 def common_type(a: dtype, b: dtype, dividing: bool = False) -> dtype:
-    if a.rank < 0 or b.rank < 0:
+    if a.is_ptr() or b.is_ptr():
         if a != b:
             hint = "pointers can only be compared, or moved by adding and subtracting integers"
             raise CompilationError(f"{a} and {b} have no common type", hint=hint)
         return a
-    if a.rank < 2 and b.rank < 2:
+    if a.is_int() and b.is_int():
         if dividing and a.ir.is_signed != b.ir.is_signed:
             raise CompilationError(
                 f"cannot divide {a} by {b}, because they have different signedness", hint="convert one with `.to(...)`"
@@ -142,18 +142,18 @@ def common_type(a: dtype, b: dtype, dividing: bool = False) -> dtype:
 
 
 def promote(build: Context, a: Any, b: Any, dividing: bool = False) -> tuple[tensor, tensor]:
-    """Both operands with one type and shape. A number takes the other's type, unless it is of a higher kind."""
+    """Both operands with one type and shape. A number takes the other's type, unless it is of a higher family."""
     a_is_tile, b_is_tile = type(a) is tensor, type(b) is tensor
     if a_is_tile and b_is_tile and a.dtype is b.dtype and not dividing and a.handle.type == b.handle.type:
         return a, b
     a_type, b_type = a.dtype if a_is_tile else literal_type(a), b.dtype if b_is_tile else literal_type(b)
-    if a_is_tile and not b_is_tile and b_type.rank <= a_type.rank:
+    if a_is_tile and not b_is_tile and b_type.family <= a_type.family:
         b_type = a_type
-    elif b_is_tile and not a_is_tile and a_type.rank <= b_type.rank:
+    elif b_is_tile and not a_is_tile and a_type.family <= b_type.family:
         a_type = b_type
     common, shape = common_type(a_type, b_type, dividing), shape_of(a, b)
-    for operand in (a, b):
-        if isinstance(operand, int) and common.rank == 1 and not common.ir.lowest <= operand <= common.ir.highest:
+    for operand in (a, b) if common.family is Family.INTEGER else ():
+        if isinstance(operand, int) and not common.ir.lowest <= operand <= common.ir.highest:
             raise CompilationError(
                 f"the number {operand} is out of range for {common}", hint="convert the other operand with `.to(...)`"
             )
@@ -172,17 +172,17 @@ def convert(x: tensor, to: dtype, rounding: str = "rtne") -> tensor:
     build, source = x.context, x.dtype
     if source is to:
         return x
-    if source.rank < 0 or to.rank < 0:
-        if source.rank == 2 or to.rank == 2:
+    if source.is_ptr() or to.is_ptr():
+        if source.is_floating() or to.is_floating():
             raise CompilationError(f"cannot convert {source} to {to}")
-        if source.rank < 0 and to.rank < 0:
+        if source.is_ptr() and to.is_ptr():
             return reinterpret(x, to)
-        return reinterpret(convert(x, dtypes.int64), to) if to.rank < 0 else convert(reinterpret(x, dtypes.int64), to)
+        return reinterpret(convert(x, dtypes.int64), to) if to.is_ptr() else convert(reinterpret(x, dtypes.int64), to)
     if source.ir is ir.u8 and source in EMULATED_FLOATS:
         return convert(tensor(build, narrow_floats.decode(build, x.handle, source)), to, rounding)
     if to.ir is ir.u8 and to in EMULATED_FLOATS:
         return tensor(build, narrow_floats.encode(build, convert(x, float32, rounding).handle, to, rounding), to)
-    if source.rank < 2 and to.rank < 2 and (known := x.known) is not None:
+    if source.is_int() and to.is_int() and (known := x.known) is not None:
         return constant(build, known, to)
     return tensor(build, build(ir.Cast(x.handle, to.ir, rounding)), to)
 

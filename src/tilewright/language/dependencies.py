@@ -63,7 +63,7 @@ class Dependencies:
         for namespace, name, value in self.bindings:
             if namespace.get(name) is not value:
                 return True
-        return not all(probe() for probe in self.probes) if self.probes else False
+        return bool(self.probes) and not all(probe() for probe in self.probes)
 
     def note(self, *facts: object) -> None:
         self._digest.update(ascii(facts).encode())
@@ -125,7 +125,7 @@ class Dependencies:
             self.note(int(value), value.dtype.name)
         elif isinstance(value, tuple):
             self.note("tuple", getattr(value, "_fields", None))
-            self.add(*value, *[kind] * hasattr(value, "_fields"))
+            self.add(*value, *([kind] if hasattr(value, "_fields") else []))
         elif id(value) in self._seen:
             self.note("again", self._seen[id(value)][0])
         else:

@@ -26,6 +26,15 @@ _FLOATS = {
 }
 
 
+class Family(enum.IntEnum):
+    """A literal takes the type of the tile that it meets, unless its own family is higher."""
+
+    OTHER = -1  # pointers and `void`
+    BOOLEAN = 0
+    INTEGER = 1
+    FLOAT = 2
+
+
 class dtype:
     """The type of a tile's elements, such as `tl.float32`."""
 
@@ -50,14 +59,14 @@ class dtype:
     short_name: str  # as signatures spell it
     ir: Any  # the IR's element type
     primitive_bitwidth: int
-    rank = -1  # 0 for bool, 1 for integers, 2 for floats: a literal adopts a tile's type unless its own rank is higher
+    family = Family.OTHER
 
     def __new__(cls, name: Any = None, *_: Any, **__: Any) -> dtype:
         if cls is not dtype:
             return super().__new__(cls)
         name = unwrap(name)
         if name not in cls._by_name:
-            if name not in (*cls.SINT_TYPES, *cls.UINT_TYPES, *cls.FP_TYPES, *cls.OTHER_TYPES):
+            if not cls.is_dtype(name):
                 raise CompilationError(f"there is no type named {name!r}")
             cls._by_name[name] = super().__new__(cls)
             cls._by_name[name]._describe(name)
@@ -67,14 +76,14 @@ class dtype:
         self.name = self.short_name = name
         if name in _FLOATS:
             self.ir, self.fp_mantissa_width, self.exponent_bias = _FLOATS[name]
-            self.rank = 2
+            self.family = Family.FLOAT
         elif name != "void":
             signed = name in self.SINT_TYPES
             self.int_bitwidth = int(name.partition("int")[2])
             self.int_signedness = self.SIGNEDNESS.SIGNED if signed else self.SIGNEDNESS.UNSIGNED
             self.ir = ir.integer_type(self.int_bitwidth, signed)
             self.short_name = f"{'i' if signed else 'u'}{self.int_bitwidth}"
-            self.rank = int(self.int_bitwidth > 1)
+            self.family = Family.INTEGER if self.int_bitwidth > 1 else Family.BOOLEAN
         self.primitive_bitwidth = 0 if name == "void" else self.ir.bits
         self.itemsize = self.primitive_bitwidth // 8
 
@@ -113,7 +122,7 @@ class dtype:
         return element_ty
 
     def kind(self) -> dtype.KIND:
-        return self.KIND(self.rank)
+        return self.KIND(self.family)
 
     def get_int_max_value(self) -> int:
         return self.ir.highest
@@ -126,16 +135,17 @@ class dtype:
         return name in (*dtype.SINT_TYPES, *dtype.UINT_TYPES, *dtype.FP_TYPES, *dtype.OTHER_TYPES)
 
     def is_floating(self) -> bool:
-        return self.rank == 2
+        return self.family is Family.FLOAT
 
     def is_standard_floating(self) -> bool:
-        return self.rank == 2 and self.primitive_bitwidth > 8
+        return self.is_floating() and self.primitive_bitwidth > 8
 
     def is_fp8(self) -> bool:
-        return self.rank == 2 and self.primitive_bitwidth == 8
+        return self.is_floating() and self.primitive_bitwidth == 8
 
     def is_int(self) -> bool:
-        return 0 <= self.rank < 2
+        """Booleans count, as in Triton."""
+        return self.family in (Family.BOOLEAN, Family.INTEGER)
 
     def is_int_signed(self) -> bool:
         return self.name in self.SINT_TYPES
@@ -144,7 +154,7 @@ class dtype:
         return self.name in self.UINT_TYPES
 
     def is_bool(self) -> bool:
-        return self.rank == 0
+        return self.family is Family.BOOLEAN
 
     def is_block(self) -> bool:
         return False

@@ -53,7 +53,7 @@ def extern_elementwise(
     """Calls a function of `extern_libs` on each element. The table maps argument types to (symbol, result type)."""
     tiles = [to_tensor(build, arg) for arg in as_sequence(args)]
     if tuple(x.dtype for x in tiles) not in arg_type_symbol_dict:
-        for _ in range(2):
+        for _ in range(2):  # one round finds the common type, and the next gives it to every argument
             for at in range(len(tiles)):
                 tiles[0], tiles[at] = promote(build, tiles[0], tiles[at])
     tiles = broadcast_all(*tiles)

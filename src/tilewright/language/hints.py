@@ -1,4 +1,4 @@
-"""Promises that a kernel makes to the compiler. Nothing checks them, and a false one gives wrong results."""
+"""Promises that a kernel makes to the compiler. A false one gives wrong results."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilewright.language.context import Context
 from tilewright.language.conversion import as_condition
 from tilewright.language.tensor import tensor
 
-_RECENT_OPS = 256
+_RECENT_OPS = 256  # how far back to look for the op that made a value, so that compile time stays linear
 
 
 def _promise(build: Context, x: Any, kind: str, values: Any) -> Any:

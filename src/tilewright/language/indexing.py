@@ -21,7 +21,10 @@ def _spelled_out(x: tensor, index: Any) -> list[Any]:
     """One entry for each axis of `x`, with the `None`s among them."""
     entries, rank = list(as_sequence(index)), len(x.handle.type.shape)
     if not rank:  # a scalar broadcasts like a tile of one element, so `scalar[:, None]` is harmless
-        return [None for entry in entries if entry is None or _refuse_on_scalar(entry)]
+        if not all(entry is None or entry is ... or _is_whole(entry) for entry in entries):
+            hint = "to read through a pointer, use tl.load" if x.dtype.is_ptr() else ""
+            raise CompilationError("a scalar has no axis to index", hint=hint)
+        return [entry for entry in entries if entry is None]
     dots = [at for at, entry in enumerate(entries) if entry is ...]
     missing = rank - sum(entry is not None and entry is not ... for entry in entries)
     if len(dots) > 1:
@@ -38,12 +41,6 @@ def _spelled_out(x: tensor, index: Any) -> list[Any]:
 
 def _is_whole(entry: Any) -> bool:
     return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
-
-
-def _refuse_on_scalar(entry: Any) -> bool:
-    if entry is not ... and not _is_whole(entry):
-        raise CompilationError("a scalar has no axis to index", hint="to read through a pointer, use tl.load")
-    return False
 
 
 def _positions(entry: Any, extent: int) -> range:
@@ -65,7 +62,7 @@ def _positions(entry: Any, extent: int) -> range:
 def _run_time_index(entry: Any, extent: int) -> tensor | None:
     if not isinstance(entry, tensor) or isinstance(entry.known, int):
         return None
-    if entry.dtype.rank != 1:
+    if entry.dtype.family is not dtypes.Family.INTEGER:
         raise CompilationError(
             f"a tile's index must be an integer, not {describe(entry)}", hint="for masks, use tl.where"
         )
@@ -94,7 +91,8 @@ def get_item(x: tensor, index: Any) -> tensor:
         else:
             chosen = _positions(entry, extent)
             x = sliced(x, axis, chosen.start, len(chosen), chosen.step)
-            shape += [len(chosen)] * isinstance(entry, slice)
+            if isinstance(entry, slice):
+                shape.append(len(chosen))
         axis += 1
     return reshaped(x, check_shape(tuple(shape)))
 
@@ -127,10 +125,9 @@ def with_item(x: tensor, index: Any, value: Any) -> tensor:
 def _spread_over(patch: tensor, axis: int, region: range, extent: int) -> tensor:
     """Puts the elements of `patch` at the positions `region` of an axis of `extent`, with anything in between."""
     if region.step != 1:
-        source = (
-            axis_indices(patch.context, ir.with_extent(patch.shape, axis, extent), axis) - region[0]
-        ) // region.step
-        source = broadcast(source.clamp(0, len(region) - 1), ir.with_extent(patch.shape, axis, extent))
+        shape = ir.with_extent(patch.shape, axis, extent)
+        source = (axis_indices(patch.context, shape, axis) - region[0]) // region.step
+        source = broadcast(source.clamp(0, len(region) - 1), shape)
         return patch.derive(ir.Gather(patch.handle, source.handle, axis))
     for gap, leads in ((region.start, True), (extent - region.stop, False)):
         if gap:

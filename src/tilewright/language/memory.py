@@ -18,7 +18,7 @@ from tilewright.language.tensor import describe, tensor
 _LOAD_CACHES = {None: "", "": "", ".ca": "ca", ".cg": "cg", ".cv": "cv"}
 _STORE_CACHES = {None: "", "": "", ".wb": "wb", ".cg": "cg", ".cs": "cs", ".wt": "wt"}
 _EVICTIONS = {None: "", "": "", "evict_first": "first", "evict_last": "last", "evict_normal": ""}
-PADDINGS = {None: None, "": None, "zero": None, "nan": math.nan}
+_PADDINGS = {None: None, "": None, "zero": None, "nan": math.nan}
 
 
 def as_pointer(value: Any, action: str, writes: bool = False) -> tensor:
@@ -34,9 +34,8 @@ def _for_shape(value: Any, shape: ir.Shape, what: str) -> Any:
         return value
     if value.numel == 1 and len(value.shape) > len(shape):
         return reshaped(value, ())
-    if shape_of(value) != shape and not ir.types.stretches_to(
-        (1,) * (len(shape) - len(value.shape)) + value.shape, shape
-    ):
+    padded = (1,) * (len(shape) - len(value.shape)) + value.shape
+    if not ir.types.stretches_to(padded, shape):
         raise CompilationError(f"{what} has shape {list(value.shape)}, but the pointers have shape {list(shape)}")
     return value
 
@@ -63,7 +62,7 @@ def loaded(build: Context, value: ir.Value, pointer: tensor) -> tensor:
 
 
 def padding_for(option: Any, pointer: tensor) -> float | None:
-    fill = choose(option, PADDINGS, "`padding_option`")
+    fill = choose(option, _PADDINGS, "`padding_option`")
     if fill is not None and not pointer.dtype.element_ty.is_floating():
         raise CompilationError(f'padding with "nan" needs floats, not {pointer.dtype.element_ty}')
     return fill

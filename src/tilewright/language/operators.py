@@ -20,7 +20,7 @@ from tilewright.language.conversion import (
     promote,
     to_tensor,
 )
-from tilewright.language.dtypes import float32, int1, int64
+from tilewright.language.dtypes import Family, float32, int1, int64
 from tilewright.language.tensor import describe, tensor
 
 # Known integers are combined at once, so that `n = 16` and `half = n // 2` can both serve as sizes.
@@ -38,12 +38,11 @@ _FOLD: dict[str, Callable[[int, int], int | None]] = {
 def binary(fn: str, a: tensor, b: tensor) -> tensor:
     """One `ir.Binary` on operands that already have one type and shape."""
     type = a.dtype
-    if type.rank < 0:
+    if type.is_ptr():
         raise CompilationError("pointers can only be compared, or moved by adding and subtracting integers")
-    if type.rank == 2:
-        if type.primitive_bitwidth == 8:
-            return convert(binary(fn, convert(a, float32), convert(b, float32)), type)
-    elif isinstance(a.handle.op, ir.Const) and isinstance(x := a.known, int) and isinstance(y := b.known, int):
+    if type.is_fp8():
+        return convert(binary(fn, convert(a, float32), convert(b, float32)), type)
+    if type.is_int() and isinstance(x := a.known, int) and isinstance(y := b.known, int):
         folded = _FOLD[fn](x, y) if fn in _FOLD else None
         if folded is not None:
             return constant(a.context, type.ir.wrap(folded), type)
@@ -51,14 +50,15 @@ def binary(fn: str, a: tensor, b: tensor) -> tensor:
 
 
 def _is_pointer(value: Any) -> bool:
-    return type(value) is tensor and value.dtype.rank < 0
+    return type(value) is tensor and value.dtype.is_ptr()
 
 
 def _arithmetic(build: Context, fn: str, a: Any, b: Any, sanitize: bool) -> tensor:
     a, b = promote(build, a, b)
     result = binary(fn, a, b)
     settings = build.settings
-    if sanitize and settings.debug and settings.sanitize_overflow and a.dtype.rank == 1 and a.dtype.int_bitwidth < 64:
+    is_checked = sanitize and settings.debug and settings.sanitize_overflow
+    if is_checked and a.dtype.family is Family.INTEGER and a.dtype.int_bitwidth < 64:
         exact = binary(fn, convert(a, int64), convert(b, int64))
         build.emit(ir.Assert((exact == convert(result, int64)).handle, f"{a.dtype} overflow in {fn}"))
     return result
@@ -139,7 +139,7 @@ def _comparison(fn: str) -> Callable[[Context, Any, Any], Any]:
         if fn in ("eq", "ne") and (a is None or b is None):
             return fn == "ne"
         a, b = promote(build, _comparable(build, a, b), _comparable(build, b, a))
-        if a.dtype.rank < 2 and (x := a.known) is not None and (y := b.known) is not None:
+        if a.dtype.is_int() and (x := a.known) is not None and (y := b.known) is not None:
             return constant(build, getattr(operator, fn)(x, y), int1)
         return tensor(build, build(ir.Compare(fn, a.handle, b.handle)), int1)
 
@@ -151,17 +151,17 @@ def _comparable(build: Context, value: Any, other: Any) -> Any:
     if type(value) is not tensor:
         own = literal_type(value)
         return value if type(other) is tensor and other.dtype is own else constant(build, value, own)
-    if value.dtype.rank < 0:
+    if value.dtype.is_ptr():
         return convert(value, dtypes.uint64)
     return convert(value, dtypes.float16 if value.dtype.ir.is_float else float32) if value.dtype.is_fp8() else value
 
 
 def negate(build: Context, x: tensor) -> tensor:
-    if x.dtype.rank < 0:
+    if x.dtype.is_ptr():
         raise CompilationError("a pointer cannot be negated")
     if x.dtype in dtypes.EMULATED_FLOATS:
         return convert(negate(build, convert(x, float32)), x.dtype)
-    if x.dtype.rank == 1 and (known := x.known) is not None:
+    if x.dtype.family is Family.INTEGER and (known := x.known) is not None:
         return constant(build, -known, x.dtype)
     return x.derive(ir.Unary("neg", x.handle))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.errors import CompilationError
-from tilewright.language import dtypes, math
+from tilewright.language import dtypes
 from tilewright.language.arguments import as_axis, as_dtype, as_flag, as_int, as_sequence, as_shape
 from tilewright.language.builtin import builtin
 from tilewright.language.constants import Tuple
@@ -121,6 +121,9 @@ def reduce_or(build: Context, input: Any, axis: Any, keep_dims: Any = False) -> 
 
 
 def _extreme(build: Context, fn: str, input: Any, axis: Any, with_index: Any, keep_dims: Any) -> Any:
+    if isinstance(axis, float) or (isinstance(axis, tensor) and not isinstance(axis.known, int)):
+        hint = f"to compare two values element by element, use tl.{fn}imum"
+        raise CompilationError(f"the axis must be a constant integer, not {describe(axis)}", hint=hint)
     x = without_bfloat16(to_tensor(build, input))
     if not as_flag(with_index, "`return_indices`"):
         if x.dtype.primitive_bitwidth < 32:
@@ -186,20 +189,3 @@ def histogram(build: Context, input: Any, num_bins: Any, mask: Any = None) -> te
     if mask is not None:
         values = select(broadcast(as_condition(build, mask), x.shape), values, -1)
     return tensor(build, build(ir.Histogram(reshaped(values, (x.numel,)).handle, bins)))
-
-
-@builtin
-def softmax(build: Context, x: Any, dim: Any = None, keep_dims: Any = False, ieee_rounding: Any = False) -> tensor:
-    """`exp(x)`, scaled to add up to one along `dim`, by default the first axis. `keep_dims` has no effect."""
-    x = to_tensor(build, x)
-    if not x.dtype.is_floating():
-        raise CompilationError(f"softmax() takes floats, not {describe(x)}")
-    axis = 0 if dim is None else dim
-    weights = math.exp(x - max(x, axis, keep_dims=True))
-    return math.fdiv(weights, sum(weights, axis, keep_dims=True), ieee_rounding)
-
-
-@builtin
-def sigmoid(build: Context, x: Any) -> tensor:
-    """`1 / (1 + exp(-x))`."""
-    return 1 / (1 + math.exp(-to_tensor(build, x)))

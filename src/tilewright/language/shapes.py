@@ -136,6 +136,8 @@ def cat(build: Context, input: Any, other: Any, can_reorder: bool = False, dim: 
     a, b = to_tensor(build, input), to_tensor(build, other)
     if not a.shape or len(a.shape) != len(b.shape):
         raise CompilationError(f"cat() takes two tiles of the same rank, 1 or more, not {a} and {b}")
+    if len(a.shape) > 1 and can_reorder and can_reorder is not True:
+        raise CompilationError("the third argument of cat() is `can_reorder`", hint=f"write dim={can_reorder}")
     axis = as_axis(dim, len(a.shape))
     if without_axis(a.shape, axis) != without_axis(b.shape, axis):
         raise CompilationError(f"cannot concatenate {a} and {b} along axis {axis}: their other extents differ")

@@ -12,7 +12,7 @@ import tokenize
 import types
 
 from tilewright.errors import CompilationError, Span
-from tilewright.language.limits import deep_recursion, one_parser
+from tilewright.language.recursion import deep_recursion, one_parser
 
 _DEF = r"[ \t\f]*(async\s+)?def\s+"
 
@@ -41,10 +41,7 @@ class Source:
         line = self.lines[row]
         start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
         if not line.isascii():  # the parser counts bytes
-            start, end = (
-                len(line.encode()[:start].decode(errors="ignore")),
-                len(line.encode()[:end].decode(errors="ignore")),
-            )
+            start, end = (len(line.encode()[:offset].decode(errors="ignore")) for offset in (start, end))
         margin = self.margins[row] if row < len(self.margins) else 0
         quoted = self._quoted_lines[row]
         return Span(self.file, self.first_line + row, start + margin, (end or len(line)) + margin, caller, quoted)
@@ -126,5 +123,7 @@ def _dedent(lines: list[str]) -> tuple[str, tuple[int, ...]]:
     if any('"""' in line or "'''" in line or line.endswith("\\\n") for line in lines):
         for token in tokenize.generate_tokens(iter(lines).__next__):
             in_strings.update(range(token.start[0], token.end[0]))
-    margins = tuple(len(indent) * (row not in in_strings and line.startswith(indent)) for row, line in enumerate(lines))
+    margins = tuple(
+        len(indent) if line.startswith(indent) and row not in in_strings else 0 for row, line in enumerate(lines)
+    )
     return "".join(line[margin:] for line, margin in zip(lines, margins, strict=True)), margins

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
+from tilewright.language.activations import sigmoid, softmax
 from tilewright.language.creation import zeros, zeros_like
 from tilewright.language.elementwise import add, cdiv, maximum, minimum, mul, swizzle2d
 from tilewright.language.function import constexpr_function
-from tilewright.language.reductions import (
-    argmax,
-    argmin,
-    cumprod,
-    cumsum,
-    max,
-    min,
-    reduce_or,
-    sigmoid,
-    softmax,
-    sum,
-    xor_sum,
-)
+from tilewright.language.reductions import argmax, argmin, cumprod, cumsum, max, min, reduce_or, sum, xor_sum
 from tilewright.language.shapes import flip, interleave, ravel
 from tilewright.language.sorting import bitonic_merge, sort, topk
 

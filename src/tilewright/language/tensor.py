@@ -107,5 +107,5 @@ def describe(value: Any) -> str:
     if isinstance(value, tensor):
         return f"a tile of {value}" if value.shape else f"a run-time {value}"
     if isinstance(value, tuple):
-        return f"({', '.join(str(item) for item in value)})"
+        return f"({', '.join(str(item) for item in value)}{',' if len(value) == 1 else ''})"
     return str(value) if isinstance(value, dtypes.dtype | Composite) else repr(value)

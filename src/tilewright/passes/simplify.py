@@ -98,7 +98,8 @@ class _Simplifier(Builder):
                 self.rewrite_if(op)
             elif not does_nothing(op):
                 for block in op.blocks:
-                    self.memory_version += not isinstance(op, ir.Combining)  # an unknown region may repeat
+                    if not isinstance(op, ir.Combining):
+                        self.memory_version += 1  # an unknown region may repeat
                     self.rewrite_block(block)
                 if (placed := self.place(op)) is not results:
                     self.replace(results, placed)

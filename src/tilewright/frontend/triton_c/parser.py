@@ -26,21 +26,11 @@ _READ_ONLY = {"read_only", "__constant__"}
 _PROMISES = {"align", "multiple_of"}
 _QUALIFIERS = {"const", "tunable", "kernel", "restrict", "write_only"} | _READ_ONLY | _PROMISES
 _STARTS_TYPE = {*_INTEGER_WORDS, *_TYPES, *_QUALIFIERS}
-_ABSENT_FROM_C = {
-    "switch",
-    "case",
-    "goto",
-    "struct",
-    "union",
-    "enum",
-    "typedef",
-    "sizeof",
-    "static",
-    "extern",
-    "volatile",
-}
+_LEFT_OUT_OF_C = {
+    "switch", "case", "goto", "struct", "union", "enum", "typedef", "sizeof", "static", "extern", "volatile",
+}  # fmt: skip
 _KEYWORDS = (
-    _STARTS_TYPE | _ABSENT_FROM_C | {"if", "else", "for", "while", "do", "break", "continue", "return", "newaxis"}
+    _STARTS_TYPE | _LEFT_OUT_OF_C | {"if", "else", "for", "while", "do", "break", "continue", "return", "newaxis"}
 )
 _LEVELS = ["||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %"]
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops.split()}
@@ -71,14 +61,15 @@ class Parser:
 
     def take(self) -> Token:
         token = self.next
-        self.at += token.kind != "end"
+        if token.kind != "end":
+            self.at += 1
         return token
 
     def accept(self, text: str) -> bool:
         return self.next.text == text and bool(self.take())
 
     def unexpected(self, wanted: str) -> CompilationError:
-        if self.next.text in _ABSENT_FROM_C:
+        if self.next.text in _LEFT_OUT_OF_C:
             return CompilationError(f"Triton-C has no {self.next}", self.next.span)
         span, last = self.next.span, self.tokens[self.at - 1].span
         if wanted == "`;`" and span.line != last.line:  # it belongs at the end of the line before
@@ -419,8 +410,9 @@ def _number(token: Token) -> tree.Number:
     if whole := re.fullmatch(r"(0x[0-9a-f]{1,32}|0[0-7]{0,32}|[1-9][0-9]{0,32})(u?l{0,2}|l{1,2}u)", text):
         digits, suffix = whole.groups()
         base = 16 if digits.startswith("0x") else 8 if digits.startswith("0") else 10
-        value, signs = int(digits, base), [False] if "u" in suffix else [True] if base == 10 else [True, False]
-        types = [dtypes.get_int_dtype(bits, signed) for bits in (32, 64)["l" in suffix :] for signed in signs]
+        value, widths = int(digits, base), [64] if "l" in suffix else [32, 64]
+        signs = [False] if "u" in suffix else [True] if base == 10 else [True, False]
+        types = [dtypes.get_int_dtype(bits, signed) for bits in widths for signed in signs]
         type = next((type for type in types if value <= type.ir.highest), None)
         if type is None:
             raise CompilationError(f"{token} is too large for its type", token.span)

@@ -145,7 +145,7 @@ def argument(build: Context, name: str, type: Any, value: Any) -> Any:
     if type.is_ptr() and own.is_ptr():
         if own.element_ty != type.element_ty:
             raise CompilationError(f"`{name}` points to {type.element_ty}, but was given an array of {own.element_ty}")
-    elif type.is_ptr() or not 0 <= own.rank <= type.rank or own.primitive_bitwidth > type.primitive_bitwidth:
+    elif not dtypes.Family.OTHER < own.family <= type.family or own.primitive_bitwidth > type.primitive_bitwidth:
         given = "an array" if own.is_ptr() else describe(value)
         raise CompilationError(f"`{name}` is declared as {type}, which cannot hold {given}")
     return value

@@ -25,7 +25,7 @@ from tilewright.language import creation, dtypes
 from tilewright.language.constants import constexpr
 from tilewright.language.dependencies import Dependencies
 from tilewright.language.function import TileFunction
-from tilewright.language.limits import deep_recursion
+from tilewright.language.recursion import deep_recursion
 from tilewright.language.source import Source
 
 NodeT = TypeVar("NodeT", bound=ast.AST)
@@ -157,9 +157,7 @@ class _Translator:
         self.extras: dict[str, None] = {}
         self.result: dtypes.dtype = dtypes.void
         self.loops, self.touches_memory = 0, False
-        self.guard: tuple[str, bool] | None = (
-            None  # the variable with a pair of predicates; whether the false one holds
-        )
+        self.guard: tuple[str, bool] | None = None  # a variable with two predicates, and whether the second holds
         self.length: tree.Node | None = None  # of the tile being declared, if it has one axis
 
     # ---- Names
@@ -224,22 +222,18 @@ class _Translator:
         parameters: dict[str, Any] = {}
         integers, body = [], []
         for parameter in node.parameters:
-            name, type, span = (
-                parameter.name if parameter.name.isidentifier() else "arg",
-                parameter.type,
-                parameter.span,
-            )
+            type, span = parameter.type, parameter.span
+            name = parameter.name if parameter.name.isidentifier() else "arg"
             while keyword.iskeyword(name) or name in self.known or name in parameters:
                 name += "_"
             # Left to itself the launcher specialises integers, and tells an array's real type.
             natural = type.is_ptr() or type in (dtypes.int32, dtypes.int64)
             parameters[name] = inspect.Parameter.empty if natural else type
-            integers += [name] * type.is_int()
-            given = (
-                _call(span, semantics.argument, parameter.name, type, _read(span, name))
-                if is_kernel
-                else _read(span, name)
-            )
+            if type.is_int():
+                integers.append(name)
+            given = _read(span, name)
+            if is_kernel:
+                given = _call(span, semantics.argument, parameter.name, type, given)
             shape = self.shape(parameter) if parameter.shape else None
             body.append(
                 self.declare(parameter, _call(span, semantics.declare, type, shape, given, parameter.multiple_of))
@@ -265,7 +259,8 @@ class _Translator:
         if self.variable(name) and name not in (*self.helpers, *semantics.FUNCTIONS):
             raise CompilationError(f"`{name}` is a variable, and cannot be called", span)
         if helper := self.helpers.get(name):
-            takes(*[len(helper.arg_names) - len(helper.fn.extras)] * 2)
+            declared = len(helper.arg_names) - len(helper.fn.extras)
+            takes(declared, declared)
             if helper.fn.touches_memory and self.guard:
                 raise CompilationError(f"{name}() touches memory, so it cannot be called under a predicate", span)
             self.touches_memory |= helper.fn.touches_memory
@@ -414,9 +409,8 @@ class _Translator:
 
     def counted_loop(self, node: tree.Loop) -> list[ast.stmt] | None:
         """A loop whose trips can be counted beforehand becomes a `for`, which back ends can pipeline."""
-        if (
-            form := as_counted(node, {name for name, helper in self.helpers.items() if helper.fn.touches_memory})
-        ) is None:
+        form = as_counted(node, {name for name, helper in self.helpers.items() if helper.fn.touches_memory})
+        if form is None:
             return None
         span, index = node.span, self.fresh("index")
         bounds = self.initial_value(form.counter), self.expression(form.stop), self.expression(form.step)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.language.elementwise import where
 from tilewright.language.numerics import coefficients as fit
-from tilewright.language.numerics.exponential import exp_parts, log
+from tilewright.language.numerics.exponential import ROOT_HALF, exp_parts, log
 from tilewright.language.numerics.floats import flip_sign, scale
 from tilewright.language.numerics.toolkit import (
     INF,
@@ -21,7 +21,6 @@ from tilewright.language.numerics.toolkit import (
 )
 from tilewright.language.tensor import tensor
 
-ROOT_HALF = 0.7071067811865476
 ERFINV_CENTRE_END = 6.25  # of w = -log(1 - x^2)
 
 
