@@ -115,6 +115,12 @@ def test_sorting_keeps_nans_and_infinities(interpreted, dtype):
     assert_array_equal(computed(interpreted, "tl.sort(x)", x, x), np.sort(x))
 
 
+def test_an_integer_becomes_bfloat16_by_way_of_float32(launch):
+    x = np.int32([2**27 + 2**19 + 1] * 2)  # just over a tie in bfloat16, and exactly on it once rounded to float32
+    code = f"tl.where(places((2,)) == 0, x.to(tl.bfloat16), tl.cast({x[0]}, tl.bfloat16))"
+    assert computed(launch, code, [0.0, 0.0], x).tolist() == [2**27] * 2
+
+
 def test_argmax_ignores_nans(interpreted):
     x = np.array([[np.nan, 1, 5, 5], [np.nan] * 4], np.float32)
     assert computed(interpreted, "tl.argmax(x, 1)", [0, 0], x).tolist() == [2, 0]

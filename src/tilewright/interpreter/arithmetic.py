@@ -51,6 +51,8 @@ def cast(x: Array, source: DType, to: DType, rounding: str = "rtne") -> Array:
         return x != 0
     if to.is_int:
         return _saturate(x, to) if source.is_float else x.astype(numpy_type(to))
+    if source.is_int and to is ir.bf16:  # two roundings, as in compiled code and PyTorch
+        return cast(cast(x, source, ir.f32), ir.f32, to)
     if source.is_int and source.bits == 64 and to is not ir.f64:
         # A double cannot hold these, so keep of the low bits only whether any is set: then there is one rounding.
         sticky = (x >> 11 | (x & 2047 != 0)) << 11

@@ -52,6 +52,8 @@ def round_float(number: Number, dtype: DType, rounding: str = "rtne") -> float:
 def fold_cast(x: Number, to: DType, rounding: str) -> Number:
     if to is i1:
         return int(x != 0)
+    if to is bf16 and isinstance(x, int):
+        x = round_float(x, f32)
     if to.is_float:
         return round_float(x, to, rounding)
     if isinstance(x, int):
