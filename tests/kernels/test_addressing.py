@@ -266,3 +266,18 @@ def test_grids(launch, grid):
     out, (z, y, x) = blank(71, np.int32), np.indices(grid[::-1])
     launch(name_programs, grid, out)
     same(out, [*(x + 100 * y + 10000 * z + 1000000 * grid[2]).ravel(), *[-99] * (71 - x.size)])
+
+
+@tw.jit
+def copy_middles(x, out, low, high):
+    flat = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    column = flat % 104
+    inside = (column >= low) & (column < high)
+    tl.store(out + flat, tl.load(x + flat, mask=inside, other=-1.0), mask=column < high + 1)
+
+
+@each("low,high", [(3, 101), (18, 21), (8, 96)])
+def test_a_range_of_a_folded_index_may_end_within_a_wide_access(launch, low, high):
+    x, out, column = whole(2048, np.float16, 0, 9), np.full(2048, -2, np.float16), np.arange(2048) % 104
+    launch(copy_middles, 2, x, out, low, high)
+    same(out, np.select([column > high, (column >= low) & (column < high)], [-2, x], -1))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis.ranges import Ranges, constant
-from tilewright.analysis.views import source_axes
+from tilewright.analysis.views import source_axes, varying_source
 from tilewright.ir import Value
 
 UNBOUNDED = 1 << 30
@@ -221,6 +221,20 @@ class Runs:
         limits = [self.divisor(b) for b in (box.lower[axis], box.upper[axis]) if b is not None and bounds]
         mask = UNBOUNDED if box.mask is None else self.along(box.mask, axis).constancy
         return min(power_dividing(box.shape[axis]), mask, *limits)
+
+    def usual_group(self, box: ir.BoxAccess, axis: int) -> int:
+        """As `live_group`, but for the few groups in which a range of indices starts or ends."""
+        return min(power_dividing(box.shape[axis]), self._usual_run(box.mask, axis) if box.mask else UNBOUNDED)
+
+    def _usual_run(self, mask: Value, axis: int, depth: int = 0) -> int:
+        length, source = self.along(mask, axis).constancy, varying_source(mask, axis)
+        match source:
+            case Value(ir.Binary("and", a, b)), int(along) if depth < 4:
+                return max(length, min(self._usual_run(x, along, depth + 1) for x in (a, b)))
+            case Value(ir.Compare("lt" | "le" | "gt" | "ge", a, b)), int(along) if a.element.is_int:
+                left, right = self.along(a, along), self.along(b, along)
+                return max(length, min(left.contiguity, right.constancy), min(left.constancy, right.contiguity))
+        return length
 
 
 def analyse_runs(kernel: ir.Kernel) -> Runs:

@@ -107,14 +107,9 @@ class _Assignment:
             return Preference(False, COALESCED, self.blocked(box.shape, axis, run=1))
         if axis is None:
             return Preference(False, ARBITRARY, self.blocked(box.shape, run=1))
-        run = min(self.runs.aligned_group(box, axis), self.runs.live_group(box, axis, bounds=False))
-        return Preference(
-            False,
-            COALESCED,
-            self.blocked(
-                box.shape, axis, min(run, WIDEST // max(box.pointer.pointee.size, self.widest_stored[box.shape]))
-            ),
-        )
+        run = min(self.runs.aligned_group(box, axis), self.runs.usual_group(box, axis))
+        widest = WIDEST // max(box.pointer.pointee.size, self.widest_stored[box.shape])
+        return Preference(False, COALESCED, self.blocked(box.shape, axis, min(run, widest)))
 
     def is_broadcast(self, load: ir.BoxLoad) -> bool:
         """Does it repeat a few elements many times? Then it is cheap in any layout."""

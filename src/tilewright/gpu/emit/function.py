@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from tilewright import ir
-from tilewright.gpu.emit import combining, control, memory, products, shared, tiles  # noqa: F401  (they add their lowerings)
+from tilewright.gpu.emit import atomics, combining, control, memory, products, shared, tiles  # noqa: F401  (lowerings)
 from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads

@@ -1,13 +1,15 @@
-"""Loads, stores, copies and atomics on global memory, each as wide as its alignment and its mask allow."""
+"""Loads, stores and copies of global memory, each as wide as its alignment and its mask allow."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterator
 
 from tilewright import ir
 from tilewright.analysis.runs import power_dividing
-from tilewright.gpu.emit.shared import Place, addresses, in_order, read_shared, write_shared
+from tilewright.gpu.emit.shared import Place, addresses, tell_all
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, to_words
 from tilewright.gpu.layout import Layout, projection
@@ -34,11 +36,19 @@ class _Box:
         for axis, stride in self.strides.items():
             self.own += t.out.resize(t.coordinate(self.layout, axis), 64) * stride
 
-    def run(self, bounds: bool) -> int:
-        """How many elements one access takes. Without `bounds`, it may straddle the end of the box."""
+    def run(self) -> int:
+        """How many elements one access takes, unless only some of them are live."""
         runs, op, axis = self.t.runs, self.op, self.axis
-        most = min(self.layout.run(axis), WIDEST // self.unit)
-        return min(most, runs.aligned_group(op, axis), runs.live_group(op, axis, bounds))
+        return min(self.layout.run(axis), WIDEST // self.unit, runs.aligned_group(op, axis), runs.usual_group(op, axis))
+
+    def may_split(self, run: int) -> bool:
+        return self.t.runs.live_group(self.op, self.axis) < run
+
+    def mask_of(self, register: int, run: int) -> list[Reg]:
+        """What the mask says of the `run` elements from this register on, leaving out those known to agree."""
+        same = self.t.runs.along(self.op.mask, self.axis).constancy if self.op.mask and run > 1 else run
+        members = [at << self.axes.shifts[self.axis] for at in range(0, run, same)]
+        return [self.mask[self.to_mask(register | member)] if self.mask else self.t.true for member in members]
 
     def groups(self, run: int) -> Iterator[list[int]]:
         members = [at << self.axes.shifts[self.axis] for at in range(run)]
@@ -60,7 +70,7 @@ class _Box:
     def live(self, register: int, run: int = 1, skip_end: bool = False) -> Reg:
         """Are all `run` elements from this register on live? `skip_end` ignores the end of the contiguous axis."""
         t, op = self.t, self.op
-        live = self.mask[self.to_mask(register)] if op.mask else t.true
+        live = functools.reduce(operator.and_, self.mask_of(register, run))
         for axis, (lower, upper) in enumerate(zip(op.lower, op.upper, strict=True)):
             at = self.axes.coordinate(register, axis)
             if lower:
@@ -79,12 +89,15 @@ class _Box:
         return self.t.out.icmp("sgt", self.room(bound, axis), at)
 
     def is_ragged(self, run: int) -> Reg:
-        """Might a bound fall inside one of this thread's runs? That run is then done element by element."""
+        """Might one of this thread's runs be only partly live? That run is then done element by element."""
         t, ragged = self.t, ~self.t.true
         others = self.axes.coordinate(sum(self.layout.threads), self.axis)
         for bound in filter(None, (self.op.lower[self.axis], self.op.upper[self.axis])):
             is_own = t.out.icmp("eq", t.scalar(bound) & others, t.coordinate(self.layout, self.axis))
             ragged |= is_own & t.out.icmp("ne", t.scalar(bound) & run - 1, 0)
+        for group in self.groups(run):
+            if len(mask := self.mask_of(group[0], run)) > 1:
+                ragged |= functools.reduce(operator.or_, mask) & ~functools.reduce(operator.and_, mask)
         return ragged
 
 
@@ -109,7 +122,7 @@ def _is_constant(t: Threads, op: ir.Op) -> bool:
 @lowers(ir.BoxLoad)
 def _box_load(t: Threads, op: ir.BoxLoad) -> None:
     box, out, type, constant = _Box(t, op), t.out, t.type(op.result), _is_constant(t, op)
-    zero, run = t.arithmetic.constant(0, op.result.dtype), box.run(bounds=False)
+    zero, run = t.arithmetic.constant(0, op.result.dtype), box.run()
     other = t.tiles[op.other] if op.other else {0: zero}
     tile = {register: other[register if op.other and op.other.shape else 0] for register in box.layout.registers}
     allowed = t.owns(box.layout) if op.volatile else t.true
@@ -123,7 +136,7 @@ def _box_load(t: Threads, op: ir.BoxLoad) -> None:
         same = [register & ~repeats for register in group]
         loaded = [tile[register] for register in same] if same != group else load(group, box.live(group[0], run))
         tile.update(zip(group, loaded, strict=True))
-    if box.run(bounds=True) < run:
+    if box.may_split(run):
 
         def load_ends() -> list[Reg]:
             words = []
@@ -136,7 +149,7 @@ def _box_load(t: Threads, op: ir.BoxLoad) -> None:
         whole = [word for group in box.groups(run) for word in to_words(out, [tile[register] for register in group])]
         words = out.branch(box.is_ragged(run), lambda: _settled(load_ends()), lambda: _settled(whole))
         tile = dict(zip(order, from_words(out, words, type), strict=True))
-    t.tiles[op.result] = _tell_all(t, op, box.layout, tile)
+    t.tiles[op.result] = tell_all(t, op, box.layout, tile)
 
 
 def _settled(words: list[Reg]) -> list[Reg]:
@@ -156,7 +169,7 @@ def _repeating_bits(t: Threads, op: ir.BoxLoad, layout: Layout) -> int:
 @lowers(ir.BoxStore)
 def _box_store(t: Threads, op: ir.BoxStore) -> None:
     box, tile = _Box(t, op), t.tiles[op.value]
-    run, owner = box.run(bounds=False), t.owns(box.layout)
+    run, owner = box.run(), t.owns(box.layout)
 
     def store(group: list[int], live: Reg) -> None:
         words = to_words(t.out, [tile[register] for register in group])
@@ -164,7 +177,7 @@ def _box_store(t: Threads, op: ir.BoxStore) -> None:
 
     for group in box.groups(run):
         store(group, box.live(group[0], run))
-    if box.run(bounds=True) < run:
+    if box.may_split(run):
         with t.out.when(box.is_ragged(run)):
             for group in box.groups(run):
                 for register in group:
@@ -225,56 +238,10 @@ def _scalar_load(t: Threads, op: ir.Load) -> None:
     live = (t.scalar(op.mask) if op.mask else t.true) & (t.owns(t.scalar_layout) if op.volatile else t.true)
     fill = to_words(t.out, [t.scalar(op.other) if op.other else t.arithmetic.constant(0, op.result.dtype)])
     words = t.gpu.load_global(op, t.scalar(op.pointer), 0, live, fill, _is_constant(t, op))
-    t.tiles[op.result] = _tell_all(t, op, t.scalar_layout, {0: from_words(t.out, words, t.type(op.result))[0]})
+    t.tiles[op.result] = tell_all(t, op, t.scalar_layout, {0: from_words(t.out, words, t.type(op.result))[0]})
 
 
 @lowers(ir.Store)
 def _scalar_store(t: Threads, op: ir.Store) -> None:
     live = (t.scalar(op.mask) if op.mask else t.true) & t.owns(t.scalar_layout)
     t.gpu.store_global(op, t.scalar(op.pointer), 0, live, to_words(t.out, [t.scalar(op.value)]))
-
-
-@lowers(ir.Atomic, ir.AtomicCas)
-def _atomic(t: Threads, op: ir.Atomic | ir.AtomicCas) -> None:
-    layout, pointers, values, is_used = t.layout(op), t.tiles[op.pointer], t.tiles[op.value], op.result in t.used
-    # One fence on each side orders a whole tile of relaxed updates.
-    order = op.order if len(layout.registers) == 1 and (is_used or not op.pointer.shape) else "relaxed"
-    if order != op.order and op.order != "acquire":
-        t.gpu.fence(op.scope)
-
-    def live(register: int) -> Reg:
-        return (t.tiles[op.mask][register] if op.mask else t.true) & t.is_real(layout, register) & t.owns(layout)
-
-    if isinstance(op, ir.Atomic) and order == "relaxed" and not is_used:
-        members = _atomic_group(t, op, layout)
-        for head in layout.registers:
-            if not head & members[-1]:
-                t.gpu.accumulate(op, pointers[head], live(head), [values[head | member] for member in members])
-        return
-    data = [t.tiles[op.expected], values] if isinstance(op, ir.AtomicCas) else [values]
-    old = {r: t.gpu.atomic(op, order, pointers[r], live(r), [tile[r] for tile in data]) for r in layout.registers}
-    if order != op.order and op.order != "release":
-        t.gpu.fence(op.scope)
-    t.tiles[op.result] = _tell_all(t, op, layout, old)
-
-
-def _atomic_group(t: Threads, op: ir.Atomic, layout: Layout) -> list[int]:
-    """The registers, counted from a group's first, that one atomic addition can take."""
-    unit, best = op.value.dtype.size, [0]
-    for axis, run in enumerate(t.runs.of(op.pointer) if op.pointer.shape else ()):
-        if op.fn == "add" and op.value.dtype.is_float and unit <= 4:
-            widest = t.gpu.atomic_bytes // unit if unit < t.gpu.atomic_bytes else 1
-            limits = [run.contiguity, run.divisor // unit, layout.run(axis), power_dividing(layout.shape[axis]), widest]
-            length = min(*limits, t.runs.of(op.mask)[axis].constancy if op.mask else widest)
-            best = max(best, [at << layout.axes.shifts[axis] for at in range(length)], key=len)
-    return best
-
-
-def _tell_all(t: Threads, op: ir.Op, layout: Layout, tile: Tile) -> Tile:
-    """Passes what the owners have read to the threads that hold copies, if the op has scratch for that."""
-    if op not in t.scratch:
-        return tile
-    place = in_order(t.address(t.scratch[op].buffer), layout, op.result.element.size)
-    write_shared(t, place, layout, tile)
-    t.barrier()
-    return read_shared(t, place, layout, t.type(op.result))

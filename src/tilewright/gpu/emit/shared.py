@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tilewright import ir
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, to_words, word_types
 from tilewright.gpu.layout import Layout, bits_in, combinations
@@ -116,6 +117,16 @@ def write_shared(t: Threads, place: Place, layout: Layout, tile: Tile, registers
 def in_order(start: Reg, layout: Layout, unit: int) -> Place:
     """A place for a tile's elements in the order of their indices."""
     return Place(start, SharedLayout(layout.shape, unit, tuple(bit * unit for bit in bits_in(layout.axes.size - 1))))
+
+
+def tell_all(t: Threads, op: ir.Op, layout: Layout, tile: Tile) -> Tile:
+    """Passes what the owners have read to the threads that hold copies, if the op has scratch for that."""
+    if op not in t.scratch:
+        return tile
+    place = in_order(t.address(t.scratch[op].buffer), layout, op.result.element.size)
+    write_shared(t, place, layout, tile)
+    t.barrier()
+    return read_shared(t, place, layout, t.type(op.result))
 
 
 @lowers(SharedLoad)

@@ -45,9 +45,8 @@ class Threads:
         self.scalar_layout = blocked((), gpu.target.lanes, role.warps)
         self.used = set(role.kernel.body.uses())
         self.aliasing = Aliasing(role.kernel)
-        self.writes: list[ir.Op] | None = (
-            None  # all that may write global memory, unless other programs' writes are awaited
-        )
+        # All that may write global memory, unless other programs' writes are awaited.
+        self.writes: list[ir.Op] | None = None
 
     def run(self, block: ir.Block, args: Sequence[Tile] = ()) -> list[Tile]:
         self.tiles.update(zip(block.args, args, strict=False))

@@ -63,9 +63,17 @@ def _elementwise(t: Threads, op: ir.Elementwise) -> None:
                 pair = register ^ partner, register
                 both = apply(op, [join(t.out, [tile[pair[0]], tile[pair[1]]]) for tile in operands])
                 result.update(zip(pair, parts(both), strict=True))
+    repeats = _repeating_bits(t, op.result, layout)
     for register in layout.registers:
         if register not in result:
-            result[register] = apply(op, [tile[register] for tile in operands])
+            result[register] = result.get(register & ~repeats) or apply(op, [tile[register] for tile in operands])
+
+
+def _repeating_bits(t: Threads, value: ir.Value, layout: Layout) -> int:
+    """The index bits that do not change an element, as the low ones of `i // 64` or of `i < 4096` do not."""
+    axes = layout.axes
+    runs = zip(t.runs.of(value), axes.extents, axes.shifts, strict=False)
+    return sum(min(run.constancy, extent) - 1 << shift for run, extent, shift in runs)
 
 
 def _divide_unsigned(t: Threads, op: ir.Binary, args: Sequence[Reg]) -> Reg:
