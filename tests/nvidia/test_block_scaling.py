@@ -9,8 +9,11 @@ from support.microscaling import in_tiles_of_512, microscaled
 
 import tilewright as tw
 import tilewright.language as tl
+from tilewright import ir
+from tilewright.ir.parser import parse
 from tilewright.targets.nvidia.assembler import assemble, find_ptxas
 from tilewright.targets.nvidia.facts import architecture
+from tilewright.targets.tileir.expansions import expand
 
 MXFP8, MXFP4, NVFP4 = ("e4m3", "e5m2", 32), ("e2m1", "e2m1", 32), ("e2m1", "e2m1", 16)
 FP8_BY_FP4, FP4_BY_FP8 = ("e4m3", "e2m1", 32), ("e2m1", "e5m2", 32)
@@ -257,3 +260,11 @@ def unusual(x, out, KIND: tl.constexpr):
 def test_unusual_operands_are_widened_with_a_reason(reason):
     x, out = np.zeros(16, np.uint8), np.zeros(16, np.float32)
     assert any(reason in text for text in declined(unusual.warmup(x, out, reason, target="sim:sm_100")))
+
+
+def test_tile_ir_keeps_the_widened_operands():
+    x, out = np.zeros(16, np.uint8), np.zeros(16, np.float32)
+    kernel = parse(unusual.warmup(x, out, "scales differ", target="sim:sm_100").asm["ttir"])
+    assert any(isinstance(op, ir.Microscaled) for op in kernel.walk())
+    expand(kernel.body)
+    assert not any(isinstance(op, ir.Microscaled) for op in kernel.walk())

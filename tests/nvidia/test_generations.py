@@ -19,11 +19,14 @@ GENERATIONS = {
     "sm_75": ("mma.sync.aligned.m16n8k8", SMALL, (64, 128, 64, 8, 2)),
     "sm_80": ("mma.sync.aligned.m16n8k16", LARGE, (128, 128, 64, 8, 3)),
     "sm_86": ("mma.sync.aligned.m16n8k16", MEDIUM, (128, 128, 64, 8, 2)),
+    "sm_87": ("mma.sync.aligned.m16n8k16", SMALL, (64, 64, 32, 4, 2)),
     "sm_89": ("mma.sync.aligned.m16n8k16", MEDIUM, (64, 128, 64, 8, 3)),
     "sm_90": ("wgmma.mma_async", LARGE, (128, 128, 128, 8, 2)),
     "sm_100": ("tcgen05.mma", LARGE, (128, 128, 128, 8, 2)),
     "sm_103": ("tcgen05.mma", MEDIUM, (64, 128, 128, 8, 2)),
+    "sm_110": ("tcgen05.mma", SMALL, (64, 64, 32, 4, 2)),
     "sm_120": ("mma.sync.aligned.m16n8k16", MEDIUM, (64, 128, 64, 8, 2)),
+    "sm_121": ("mma.sync.aligned.m16n8k16", SMALL, (64, 64, 32, 4, 2)),
 }
 
 

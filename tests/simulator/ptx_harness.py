@@ -1,8 +1,12 @@
 """Runs PTX on NumPy arrays, and wraps short bodies into whole kernels."""
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.simulator import Region, encode_tensor_map, run_ptx
+
+FLOATS = {"f16": "f2", "bf16": ml_dtypes.bfloat16, "tf32": "f4", "f32": "f4", "f64": "f8"}  # by their names in PTX
+FLOATS |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 _TEMPLATE = """.version 8.7
 .target {target}

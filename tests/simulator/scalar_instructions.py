@@ -8,11 +8,9 @@ import zlib
 
 import ml_dtypes
 import numpy as np
-from ptx_harness import run_body
+from ptx_harness import FLOATS, run_body
 
 THREADS, BLOCKS = 512, 2
-_FLOATS = {"f16": "f2", "bf16": ml_dtypes.bfloat16, "tf32": "f4", "f32": "f4", "f64": "f8"}
-_FLOATS |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 # Each line is opcodes, then the types of the result and the operands. T is the opcode's last word and U the one before;
 # W is twice as wide as T; n is a small number and nonzero a T that is not 0.
@@ -94,7 +92,7 @@ def _bits(type):
     if type in ("n", "pred"):
         return 32
     element = type.removesuffix("x2")
-    bits = 8 * np.dtype(_FLOATS[element]).itemsize if element in _FLOATS else int(re.sub(r"\D", "", element))
+    bits = 8 * np.dtype(FLOATS[element]).itemsize if element in FLOATS else int(re.sub(r"\D", "", element))
     return bits * (2 if type.endswith("x2") else 1)
 
 
@@ -108,13 +106,13 @@ def inputs(type, position):
     if type.endswith("x2"):
         return inputs(element, position) | inputs(element, position + 1)[::-1] << _bits(element)
     bits = _bits(type)
-    if type in _FLOATS:
-        info, raw = ml_dtypes.finfo(_FLOATS[type]), f"u{bits // 8}"
+    if type in FLOATS:
+        info, raw = ml_dtypes.finfo(FLOATS[type]), f"u{bits // 8}"
         corners = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.5, np.inf, -np.inf, np.nan, 464, 65520, 2.0**31, -(2.0**63)]
         corners += [float(x) for x in (info.max, info.min, info.tiny, info.smallest_subnormal, 1 + float(info.eps))]
         moderate = np.ldexp(noise.view("i8") / 2.0**63, (noise % 20).astype("i4") - 6)
         with np.errstate(all="ignore"):
-            corners, moderate = (np.array(x, float).astype(_FLOATS[type]).view(raw) for x in (corners, moderate))
+            corners, moderate = (np.array(x, float).astype(FLOATS[type]).view(raw) for x in (corners, moderate))
         noise[: 3 * count // 4] = moderate[: 3 * count // 4]
     else:
         top = 1 << bits - 1
@@ -142,7 +140,7 @@ def outputs(opcode, execute=run_body):
         lines += [f"{opcode} {', '.join(names)};"]
     lines += [f"st.global.b{widths[0]} [%at0], {names[0]};"]
     execute("\n".join(lines), out, *values, threads=THREADS, blocks=BLOCKS, stride=8)
-    if dtype := _FLOATS.get(result.removesuffix("x2")):
+    if dtype := FLOATS.get(result.removesuffix("x2")):
         with np.errstate(invalid="ignore"):
             out.view(f"u{np.dtype(dtype).itemsize}")[np.isnan(out.view(dtype))] = 0xFF
     return values, out

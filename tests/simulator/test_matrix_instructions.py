@@ -1,22 +1,11 @@
 """Fragments, descriptors and tensor maps, spelled out element by element as the PTX manual gives them."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hopper_card import on_both
-from ptx_harness import tensor_map
+from ptx_harness import FLOATS, tensor_map
 
-DTYPES = {
-    "f16": "f2",
-    "bf16": ml_dtypes.bfloat16,
-    "tf32": "f4",
-    "f32": "f4",
-    "f64": "f8",
-    "s32": "i4",
-    "s8": "i1",
-    "u8": "u1",
-}
-DTYPES |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+DTYPES = FLOATS | {"s32": "i4", "s8": "i1", "u8": "u1"}
 
 
 def small_integers(type, *shape):

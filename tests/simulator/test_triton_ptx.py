@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from mutation import assert_caught
 from ptx_harness import attention_reference, normal, relative_error
-from triton_launcher import compile_with_triton, triton, yardstick
+from support.yardstick import yardstick
+from triton_launcher import compile_with_triton, triton
 
 from tilewright.simulator import SimulationError
 
@@ -23,7 +24,9 @@ def matmul(architecture, dtype=np.float16, result=np.float32, transposed=False, 
     b, c = b.T if transposed else b.T.copy(), np.zeros((m, n), result)
     arguments = (a, b, c, m, n, k, k, 1, *((1, k) if transposed else (n, 1)), n, 1)
     options = {"TM": 64, "TN": 64, "TK": 64, "num_warps": 4, "num_stages": 3, **options}
-    kernel = compile_with_triton(options.pop("kernel", None) or yardstick().matmul, architecture, *arguments, **options)
+    kernel = compile_with_triton(
+        options.pop("kernel", None) or yardstick("triton").matmul, architecture, *arguments, **options
+    )
 
     def error(ptx=None, seed=0):
         c[:] = 0
@@ -37,7 +40,7 @@ def attention(architecture):
     q, k, v, out = (normal(np.float16, 1, 256, 64, seed=seed) for seed in range(4))
     arguments = (q, k, v, out, 256, math.log2(math.e) / 8)
     options = {"D": 64, "CAUSAL": True, "TM": 64, "TN": 32, "num_warps": 4, "num_stages": 2}
-    kernel = compile_with_triton(yardstick().attention, architecture, *arguments, **options)
+    kernel = compile_with_triton(yardstick("triton").attention, architecture, *arguments, **options)
 
     def error(ptx=None, seed=0):
         out[:] = 0
@@ -49,7 +52,7 @@ def attention(architecture):
 
 def softmax(architecture):
     x, out = normal(np.float32, 3, 781), np.zeros((3, 781), np.float32)
-    kernel = compile_with_triton(yardstick().softmax, architecture, x, out, 781, BLOCK=1024)
+    kernel = compile_with_triton(yardstick("triton").softmax, architecture, x, out, 781, BLOCK=1024)
 
     def error(ptx=None, seed=0):
         out[:] = 0

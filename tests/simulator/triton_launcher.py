@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
-import pathlib
 import tempfile
 
 import numpy as np
@@ -20,18 +18,6 @@ _TYPES = {
     "float8_e4m3fn": "fp8e4nv",
     "float8_e5m2": "fp8e5",
 }
-
-
-@functools.cache
-def yardstick():
-    """The kernels of the speed comparison."""
-    pytest.importorskip("torch")
-    spec = importlib.util.spec_from_file_location(
-        "yardstick", pathlib.Path(__file__).parents[2] / "benchmarks/kernels.py"
-    )
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 @dataclasses.dataclass
