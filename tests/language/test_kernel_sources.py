@@ -83,6 +83,26 @@ def test_a_file_with(name, tmp_path):
     assert stored(import_file(tmp_path / "saved.py").kernel) == 42
 
 
+@pytest.mark.parametrize("quote", ["", "'"])
+@pytest.mark.parametrize(
+    ("annotation", "value", "read"),
+    [
+        ("typing.Optional[tl.constexpr]", 42, "tl.arange(0, x).numel"),
+        ("tl.tensor | tl.constexpr", 42, "tl.arange(0, x).numel"),
+        ("tuple[tl.constexpr, ...]", (6, 7), "tl.zeros(x, tl.int8).numel"),
+        ("tuple[tl.tensor, tl.constexpr]", (np.float32([40]), 2), "tl.load(x[0]) + x[1]"),
+        ("typing.Optional[tl.tensor]", np.float32([42]), "tl.load(x)"),
+        ("torch.float32", np.float32([42]), "tl.load(x)"),
+        ('"double"', 1 + 2**-40, "(x - 1) * 2.0**40 * 42"),
+        ('"int64_t"', 42, "x << 32 >> 32"),
+    ],
+)
+def test_annotations_mean_what_they_do_in_triton(annotation, value, read, quote):
+    imports = "import typing, types\ntorch = types.SimpleNamespace(float32='torch.float32')"
+    source = f"{imports}\n@tw.jit\ndef kernel(out, x: {quote}{annotation}{quote}):\n    tl.store(out, {read})\n"
+    assert stored(load(source)["kernel"], value) == 42
+
+
 def test_editing_the_file_does_not_change_a_kernel_that_is_loaded(tmp_path):
     (tmp_path / "saved.py").write_text(HEADER + PLAIN)
     kernel = import_file(tmp_path / "saved.py").kernel

@@ -152,8 +152,9 @@ def promote(build: Context, a: Any, b: Any, dividing: bool = False) -> tuple[ten
     elif b_is_tile and not a_is_tile and a_type.family <= b_type.family:
         a_type = b_type
     common, shape = common_type(a_type, b_type, dividing), shape_of(a, b)
-    for operand in (a, b) if common.family is Family.INTEGER else ():
-        if isinstance(operand, int) and not common.ir.lowest <= operand <= common.ir.highest:
+    for operand in (a, b):
+        is_whole = isinstance(operand, int) and common.family is Family.INTEGER
+        if is_whole and not common.ir.lowest <= operand <= common.ir.highest:
             raise CompilationError(
                 f"the number {operand} is out of range for {common}", hint="convert the other operand with `.to(...)`"
             )

@@ -35,6 +35,9 @@ class Family(enum.IntEnum):
     FLOAT = 2
 
 
+_BOOLEAN, _FLOAT = Family.BOOLEAN, Family.FLOAT  # looking up an enum's member is slow, and every op asks
+
+
 class dtype:
     """The type of a tile's elements, such as `tl.float32`."""
 
@@ -135,17 +138,17 @@ class dtype:
         return name in (*dtype.SINT_TYPES, *dtype.UINT_TYPES, *dtype.FP_TYPES, *dtype.OTHER_TYPES)
 
     def is_floating(self) -> bool:
-        return self.family is Family.FLOAT
+        return self.family is _FLOAT
 
     def is_standard_floating(self) -> bool:
         return self.is_floating() and self.primitive_bitwidth > 8
 
     def is_fp8(self) -> bool:
-        return self.is_floating() and self.primitive_bitwidth == 8
+        return self.family is _FLOAT and self.primitive_bitwidth == 8
 
     def is_int(self) -> bool:
         """Booleans count, as in Triton."""
-        return self.family in (Family.BOOLEAN, Family.INTEGER)
+        return _BOOLEAN <= self.family < _FLOAT
 
     def is_int_signed(self) -> bool:
         return self.name in self.SINT_TYPES
@@ -154,7 +157,7 @@ class dtype:
         return self.name in self.UINT_TYPES
 
     def is_bool(self) -> bool:
-        return self.family is Family.BOOLEAN
+        return self.family is _BOOLEAN
 
     def is_block(self) -> bool:
         return False

@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import re
+import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,7 +20,7 @@ from tilewright.language.constants import constexpr, unwrap
 from tilewright.language.dependencies import Dependencies, Traceable
 from tilewright.language.source import Source, read_source
 
-_PYTHON_TYPES = {"int": "i32", "float": "fp32"}
+_C_TYPES = {"int": "i32", "half": "fp16", "float": "fp32", "double": "fp64"}
 
 
 def annotation_text(annotation: Any) -> str:
@@ -28,14 +29,17 @@ def annotation_text(annotation: Any) -> str:
         return ""
     if isinstance(annotation, dtypes.dtype):
         return annotation.short_name
-    text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", None) or str(annotation)
-    text = text.strip("'\" ")
-    if re.search(r"\bconstexpr\b", text):
+    name = None if typing.get_origin(annotation) else getattr(annotation, "__name__", None)
+    text = (name or str(annotation)).strip("'\" ")
+    holds_tensors = re.search(r"[Tt]uple\[.*\btensor\b", text)
+    if re.search(r"\bconstexpr\b", text) and not holds_tensors:  # as in Triton, `Optional[tl.constexpr]` counts
         return "constexpr"
     if pointer := re.fullmatch(r"(const )?(.+)\*|(?:\w+\.)*pointer_type\((.+)\)", text):
         return f"*{'k' if pointer[1] else ''}{annotation_text(pointer[2] or pointer[3])}"
+    if text.startswith("torch."):  # `x: torch.float16` tells the reader what an array holds, and Triton ignores it
+        return text
     text = re.sub(r"^(\w+\.)+", "", text)
-    known = dtypes.find_type(_PYTHON_TYPES.get(text, text))
+    known = dtypes.find_type(_C_TYPES.get(text, text.removesuffix("_t")))
     return known.short_name if known else text
 
 
