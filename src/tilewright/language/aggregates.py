@@ -32,7 +32,7 @@ class Aggregate(Composite):
     def __setattr__(self, name: str, value: Any) -> None:
         if _BUILDING not in vars(self):
             raise CompilationError(
-                f"a {type(self).__name__} cannot be changed once it is made",
+                f"an instance of {type(self).__name__} cannot be changed once it is made",
                 hint=f"tl.aggregate_replace(value, {name}=...) gives a changed copy",
             )
         vars(self)[name] = self._checked(vars(self)[_BUILDING], name, value)
