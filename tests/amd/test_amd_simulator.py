@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from amd_workloads import PROCESSORS, attention, matmul, softmax
+from support.arrays import whole
 from support.yardstick import yardstick
 
 import tilewright as tw
@@ -128,6 +129,20 @@ def test_on_rdna_a_barrier_orders_only_the_stores_that_were_waited_for():
     assert x[128:].tolist() == list(range(127, -1, -1))
     with pytest.raises(SimulationError, match="race: read at byte offset"):
         simulate(without(assembly, r"s_waitcnt_vscnt .*"), x, threads=128)
+
+
+@tw.jit
+def divide(a, b, out):
+    at = tl.arange(0, 64)
+    tl.store(out + at, tl.load(a + at) // tl.load(b + at))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint64])
+def test_gfx90a_divides_integers_with_multiply_adds_that_later_processors_lack(dtype):
+    a, b, out = whole(64, dtype, 0, np.iinfo(dtype).max // 2), whole(64, dtype, 1, 999), np.zeros(64, dtype)
+    assembly = divide[(1,)](a, b, out, num_warps=1, target="sim:gfx90a").asm["amdgcn"]
+    assert re.search(r"v_ma(d|c|dmk)_f32", assembly)
+    np.testing.assert_array_equal(out, a // b)
 
 
 def simulate(assembly, x, threads):

@@ -220,6 +220,11 @@ def _transcendental(function: Function) -> Function:
     return lambda x: _flushed(function(_wide(_flushed(x))).astype(x.dtype))
 
 
+def _unfused(a: Array, b: Array, c: Array) -> Array:
+    """It rounds twice, and knows no subnormal numbers. gfx90a divides integers with it."""
+    return _flushed(_flushed(_flushed(a) * _flushed(b)) + _flushed(c))
+
+
 def _to_integer(type: str, x: Array) -> Array:
     return _saturated(np.trunc(np.where(x != x, 0, _wide(x))), type)
 
@@ -248,6 +253,7 @@ def is_of_class(x: Array, classes: Array) -> Array:
 
 define("mul", FLOATS, "t t t", np.multiply)
 define("fma fmac fmaak fmamk fma_legacy", FLOATS, "t t t t", fma)
+define("mad mac madak madmk", "f32", "t t t t", _unfused)
 define("dot2_f32_f16 dot2c_f32_f16 dot2acc_f32_f16", "", "f32 b32 b32 f32", _dot2)
 for _name, _function in {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rndne": np.rint}.items():
     define(_name, FLOATS, "t t", _function)
@@ -309,4 +315,4 @@ def operation_named(name: str) -> Operation | None:
 
 def accumulates(name: str) -> bool:
     """Is the destination also the last source?"""
-    return name.split("_")[0] in ("fmac", "dot2c", "dot4c", "dot2acc")
+    return name.split("_")[0] in ("fmac", "mac", "dot2c", "dot4c", "dot2acc")
