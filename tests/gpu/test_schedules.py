@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support.arrays import bfloat16
+from support.arrays import bfloat16, whole
 
 import tilewright as tw
 import tilewright.language as tl
@@ -121,13 +121,13 @@ def test_chained_dots_are_rotated_and_stay_in_registers():
     compiled, remarks = planned(attend, *arrays(4, bfloat16), 64, num_warps=8)
     for decision in ("rotated", "skipped in the trips where it hides nothing", "longest programs first"):
         assert decision in remarks
-    assert "st.shared" not in compiled.asm["ptx"] and "ldmatrix" not in compiled.asm["ptx"]
+    assert "st.shared" not in compiled.asm["ptx"] and compiled.asm["ptx"].count("ldmatrix") == 4  # the queries, once
 
 
-def test_an_invariant_operand_of_wgmma_is_never_in_registers():
-    """ptxas 13.0 reuses such registers within the loop, which only a real card would show."""
-    _, remarks = planned(attend, *arrays(4, bfloat16), 32, num_warps=8)
-    assert re.findall("A from (.*)", remarks) == ["shared memory", "registers"]
+@pytest.mark.parametrize("warps,source", [(8, "registers"), (4, "shared memory")])
+def test_an_invariant_operand_is_held_unless_that_would_cost_a_block(warps, source):
+    _, remarks = planned(attend, *arrays(4, bfloat16), 32, num_warps=warps)
+    assert re.findall("A from (.*)", remarks) == [source, "registers"]
 
 
 @tw.jit
@@ -216,3 +216,46 @@ def long_softmax(x, out, n):
 
 def test_a_long_row_is_kept_in_half_of_the_shared_memory():
     assert 7 * 16384 < planned(long_softmax, *arrays(2), 50257)[0].metadata.shared < 113 * 1024
+
+
+@tw.jit
+def many_products(a, b, out, n, strides):
+    m = tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for first in range(0, n, 64):
+        right = tl.load(b + (first + m)[:, None] * 64 + m[None, :])
+        for at in tl.static_range(len(strides)):
+            for _ in range(n // 64):
+                total = tl.dot(tl.load(a + m[:, None] * strides[at] + (first + m)[None, :]), right, total)
+    tl.store(out + m[:, None] * 64 + m[None, :], total)
+
+
+def test_tensor_maps_stop_at_what_the_launcher_holds():
+    compiled, remarks = planned(many_products, *arrays(3), 128, tuple(range(128, 128 + 16 * 33, 16)))
+    assert len(compiled.binary.tensor_maps) == 33 and "too many tensor maps" in remarks
+    assert ".version 8.1" in compiled.asm["ptx"]
+
+
+@tw.jit
+def scaled_by_blocks(a, b, scales, out, K, stride):
+    m = tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for first in range(0, K, 64):
+        left, right = (
+            tl.load(a + m[:, None] * K + (first + m)[None, :]),
+            tl.load(b + (first + m)[:, None] * 64 + m[None, :]),
+        )
+        total += tl.dot(left, right) * tl.load(scales + m * stride + first // 64)[None, :]
+    tl.store(out + m[:, None] * 64 + m[None, :], total)
+
+
+def test_strided_scales_travel_with_the_operands():
+    a, b, scales = (
+        whole((64, 192), np.float16),
+        whole((192, 64), np.float16, seed=1),
+        whole((64, 3), np.float32, seed=2),
+    )
+    out = np.zeros((64, 64), np.float32)
+    compiled = scaled_by_blocks[(1,)](a, b, scales, out, 192, 3, target="sim:sm_90")
+    np.testing.assert_array_equal(out, a @ (b * scales.T.repeat(64, 0)))
+    assert "ld.global" not in compiled.asm["ptx"]

@@ -28,6 +28,7 @@ ret;
 }}
 """
 SECTION_HEADER, EXECUTABLE = struct.Struct("<8xQ8xQQ24x"), 4
+PRODUCT_FROM_REGISTERS = 0xDF0  # HGMMA's opcode. Its fourth byte names the first register of A.
 
 
 def machine_code(ptx):
@@ -60,3 +61,26 @@ def test_masks_reach_the_assembler_without_subtractions_of_registers():
     np.testing.assert_array_equal(out, np.pad(x[:5, :7], ((0, 1), (0, 1))))
     assert re.search(r"mad\.lo\.s32\s+%r\d+, %r\d+, -1,", ptx)
     assert not re.search(r"sub\.s32\s+%r\d+, %r\d+, %r", ptx)
+
+
+@tw.jit
+def attend_without_rotation(q, k, v, out, peaks, n):
+    rows, d = tl.arange(0, 128)[:, None], tl.arange(0, 64)
+    queries, total = tl.load(q + rows * 64 + d[None, :]), tl.zeros((128, 64), tl.float32)
+    for first in range(0, n, 64):
+        at = (first + d)[:, None] * 64 + d[None, :]
+        total = tl.dot(tl.dot(queries, tl.load(k + at)).to(tl.float16), tl.load(v + at), total)
+        tl.store(peaks + first * 2 + rows, tl.max(total, 1, keep_dims=True))
+    tl.store(out + rows * 64 + d[None, :], total)
+
+
+@pytest.mark.skipif(find_ptxas() is None, reason="no ptxas")
+def test_an_operand_that_stays_in_registers_has_them_to_itself():
+    halves, floats = (
+        [np.zeros(64, dtype) for _ in range(count)] for dtype, count in ((np.float16, 3), (np.float32, 2))
+    )
+    ptx = attend_without_rotation.warmup(*halves, *floats, 256, grid=(1,), num_warps=8, target="sim:sm_90").asm["ptx"]
+    assert len(re.findall(r"xor\.b32 (%r\d+), \1, t;", ptx)) == 4
+    words = [low for low, _ in struct.iter_unpack("<QQ", machine_code(ptx))]
+    first_registers = [word >> 24 & 0xFF for word in words if word & 0xFFF == PRODUCT_FROM_REGISTERS]
+    assert len(set(first_registers)) == len(first_registers) == 8

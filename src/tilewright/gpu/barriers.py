@@ -16,7 +16,6 @@ from tilewright.analysis.polynomial import Polynomials
 from tilewright.gpu.assign import Layouts
 from tilewright.gpu.ops import AwaitCopies, Buffer, Channel, CopyIn, CopyOut, SharedStore, Sync, views_of, writes_global
 from tilewright.gpu.scratch import Scratch
-from tilewright.ir import Effect
 
 
 class SharedAccess(NamedTuple):
@@ -106,9 +105,8 @@ class _Hazards:
 
     def next_trip(self, access: GlobalAccess, loop: ir.For | ir.While) -> GlobalAccess:
         op = access.op
-        is_own = isinstance(loop, ir.For) and isinstance(op, ir.BoxAccess) and op in loop.body.ops
-        if is_own and (access.this_trip or access.left_behind):
-            assert isinstance(loop, ir.For) and isinstance(op, ir.BoxAccess)
+        is_tracked = (access.this_trip or access.left_behind) and op in loop.body.ops
+        if is_tracked and isinstance(loop, ir.For) and isinstance(op, ir.BoxAccess):
             return GlobalAccess(op, False, advances_by_whole_tiles(op, loop, self.polynomials))
         return GlobalAccess(op, False)
 
@@ -166,24 +164,3 @@ class _Hazards:
             return False
         distinct = all(stride or extent == 1 for stride, extent in zip(a.strides, a.shape, strict=True))
         return _same_box(a, b) and distinct and self.layouts[a] == self.layouts[b] and not self.layouts[a].copies
-
-
-def relax_accumulations(kernel: ir.Kernel) -> None:
-    """A float sum that nobody reads back, with no store before it, has nothing to publish and needs no fence."""
-    used = set(kernel.body.uses())
-
-    def is_sum(op: ir.Op) -> bool:
-        return isinstance(op, ir.Atomic) and op.fn == "add" and op.value.dtype.is_float and op.result not in used
-
-    def visit(block: ir.Block, stored: bool) -> bool:
-        for op in block.ops:
-            if isinstance(op, ir.For | ir.While):
-                stored |= any(x.effects & Effect.WRITE and not is_sum(x) for inner in op.blocks for x in inner.walk())
-            stored = any([visit(inner, stored) for inner in op.blocks]) or stored  # noqa: C419
-            if isinstance(op, ir.Atomic) and is_sum(op):
-                op.order = op.order if stored else "relaxed"
-            else:
-                stored |= bool(op.effects & Effect.WRITE)
-        return stored
-
-    visit(kernel.body, False)

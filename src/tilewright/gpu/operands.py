@@ -15,11 +15,15 @@ from tilewright.ir import Value
 
 NARROWEST_PANEL = 32  # bytes in the rows that an asynchronous atom reads
 HELD_REGISTERS = 176  # a thread keeps an invariant A only while that, and all its products, stay below this
+HELD_FOR_ASYNC = 192  # more, since B and its addresses need no registers
 
 
-def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
-    """Turns each dot into an `Mma`. An operand that is not in shared memory yet is stored where it is computed."""
-    placer = _Placer(kernel, target, warps * target.lanes)
+def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int, hold_for_async: bool = False) -> None:
+    """Turns each dot into an `Mma`. An operand that is not in shared memory yet is stored where it is computed.
+
+    A narrow asynchronous product spends longer reading A from shared memory than multiplying, hence `hold_for_async`.
+    """
+    placer = _Placer(kernel, target, warps * target.lanes, hold_for_async)
     for block in kernel.blocks():
         for at, dot in enumerate(block.ops):
             if isinstance(dot, ir.Dot):
@@ -34,13 +38,14 @@ def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
 
 
 class _Placer:
-    def __init__(self, kernel: ir.Kernel, target: GpuTarget, threads: int) -> None:
-        self.target, self.threads = target, threads
+    def __init__(self, kernel: ir.Kernel, target: GpuTarget, threads: int, hold_for_async: bool) -> None:
+        self.target, self.threads, self.hold_for_async = target, threads, hold_for_async
         self.homes = {value: block for block in kernel.blocks() for value in block.defined()}
         self.loop_bodies = {op.body for op in kernel.walk() if isinstance(op, ir.For | ir.While)}
         self.stores: dict[Value, dict[int, SharedStore]] = {}  # by the contiguous axis
         self.held: set[Value] = set()
-        self.room = HELD_REGISTERS - max(map(self.registers_of_products, kernel.blocks()))
+        self.room = HELD_FOR_ASYNC if hold_for_async else HELD_REGISTERS
+        self.room -= max(map(self.registers_of_products, kernel.blocks()))
 
     def registers(self, tile: Value) -> int:
         return tile.type.numel * tile.dtype.size // (4 * self.threads)
@@ -55,19 +60,20 @@ class _Placer:
         atom = atom and reading_along(b_view.layout.inner_axis - len(dot.b.shape), atom, self.target)
         a, dtypes = dot.a if in_registers else None, dot.dtypes
         scales = (dot.a_scales, dot.b_scales) if isinstance(dot, ScaledDot) else ()
-        return Mma(dot.acc, a, a_slot, b_slot, a_view, b_view, dtypes, atom, scales, results=dot.results, span=dot.span)
+        holds_a = a is not None and self.homes[behind_views(a)[0]] is not block
+        operands = dot.acc, a, a_slot, b_slot, a_view, b_view
+        return Mma(*operands, dtypes, atom, scales, holds_a, results=dot.results, span=dot.span)
 
     def goes_through_registers(self, a: Value, atom: MmaAtom, block: ir.Block) -> bool:
         root, chain = behind_views(a)
         if self.homes[root] is not block:
-            # An asynchronous product never gets an A that outlives the trip: ptxas 13.0 overwrites its registers.
-            if atom.is_async:
+            if atom.is_async and not (self.hold_for_async and block in self.loop_bodies and _is_read_once(root, block)):
                 return False
             if block in self.loop_bodies and root not in self.held and self.registers(root) <= self.room:
                 self.room -= self.registers(root)
                 self.held.add(root)
-            if root in self.held:
-                return True
+            if root in self.held or atom.is_async:
+                return root in self.held
         if isinstance(root.op, SharedLoad):
             return not _readable(_through(root.op.view.layout, chain), atom, -1)
         if not atom.is_async and root.type.numel * root.dtype.size >= self.target.shared_bytes:
@@ -92,6 +98,14 @@ class _Placer:
         store = SharedStore(root, View(Buffer(layout.size), layout), span=root.op.span if root.op else None)
         store = self.stores.setdefault(root, {}).setdefault(inner_axis, store)
         return None, View(store.view.buffer, _through(layout, chain))
+
+
+def _is_read_once(root: Value, block: ir.Block) -> bool:
+    """An asynchronous product rewrites the A that it holds, so no other may be reading that."""
+    return (
+        sum(isinstance(op, ir.Dot | Mma) and op.a is not None and behind_views(op.a)[0] is root for op in block.ops)
+        == 1
+    )
 
 
 def behind_views(value: Value) -> tuple[Value, list[ir.Op]]:

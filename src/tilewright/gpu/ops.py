@@ -257,6 +257,7 @@ class Mma(Op):
     dtypes: tuple[ir.DType, ir.DType]
     atom: MmaAtom | None
     scales: tuple[Value, ...] = ()  # of A and B, in registers
+    holds_a: bool = False  # A stays in its registers from one trip to the next
 
     @property
     def is_async(self) -> bool:

@@ -12,10 +12,11 @@ from tilewright.errors import OutOfResources
 from tilewright.gpu import resources, rings
 from tilewright.gpu.allocate import allocate, store_late
 from tilewright.gpu.assign import Layouts, assign_layouts
-from tilewright.gpu.barriers import insert_barriers, relax_accumulations
+from tilewright.gpu.barriers import insert_barriers
 from tilewright.gpu.dots import legalise_dots
+from tilewright.gpu.fences import relax_accumulations
 from tilewright.gpu.operands import place_operands
-from tilewright.gpu.ops import Channel, CopyIn
+from tilewright.gpu.ops import Channel, CopyIn, Mma
 from tilewright.gpu.scaling import use_block_scaling
 from tilewright.gpu.schedule import pairs, roles
 from tilewright.gpu.schedule.batches import Batch, plan_batches
@@ -137,18 +138,17 @@ class _Planner:
         defer_row_sums(kernel, target, warps)
         legalise_dots(kernel, target, warps)
         self.run("dots", kernel, simplify, hoist_invariants, remove_dead_code)
-        remarks = kernel.remarks
+        # One group would hold A at the cost of a second block on its multiprocessor, and four groups have no room.
+        remarks, hold = kernel.remarks, target.async_from_registers and warps == 2 * resources.PRODUCER_WARPS
         for only_loops in (False, True) if target.roles and warps <= resources.MOST_CONSUMER_WARPS else ():
-            plan = self.with_roles(kernel.clone(), max(warps, resources.PRODUCER_WARPS), only_loops)
+            plan = self.with_roles(kernel, max(warps, resources.PRODUCER_WARPS), only_loops, hold)
             if isinstance(plan, Plan):
                 return plan
             remarks = plan
         kernel.remarks = remarks
-        stages = max(self.options.num_stages, 1)
-        while (
-            prefetched := self.with_prefetching(kernel.clone(), warps, stages)
-        ).shared_bytes > self.limit and stages > 1:
-            stages -= 1  # they are a hint
+        for stages in range(max(self.options.num_stages, 1), 0, -1):  # they are a hint
+            if (prefetched := self.with_prefetching(kernel.clone(), warps, stages)).shared_bytes <= self.limit:
+                break
         return prefetched
 
     def with_prefetching(self, kernel: ir.Kernel, warps: int, stages: int) -> Plan:
@@ -158,9 +158,10 @@ class _Planner:
         self.run("scheduled", kernel, remove_dead_code, lambda kernel: place_waits(kernel.body))
         return self.place(kernel, warps)
 
-    def with_roles(self, kernel: ir.Kernel, warps: int, only_loops: bool) -> Plan | list[ir.Remark]:
+    def with_roles(self, original: ir.Kernel, warps: int, only_loops: bool, hold: bool) -> Plan | list[ir.Remark]:
         """A plan with a producer, or the remarks that say why there is none. `only_loops` needs less memory."""
-        target, loads, remarks = self.target, Loads(kernel), list(kernel.remarks)
+        target, kernel = self.target, original.clone()
+        loads = Loads(kernel)
         transfers = roles.plan_transfers(loads, only_loops)
         if not transfers:
             return kernel.remarks
@@ -171,7 +172,7 @@ class _Planner:
         if may_pair and _is_scalar(fetcher) and pairs.share_with_partner(fetcher):
             kernel.remark(None, "schedule", "pairs of blocks fetch the tiles that they have in common once")
         roles.make_consumer(loads, transfers)
-        place_operands(kernel, target, warps)
+        place_operands(kernel, target, warps, hold)
         remove_dead_code(kernel)
         start_together(kernel.body)
         roles.bracket_slots(kernel.body)
@@ -179,6 +180,9 @@ class _Planner:
         self.run("scheduled", kernel, lambda kernel: place_waits(kernel.body))
 
         producer, consumer = self.lay_out(fetcher, resources.PRODUCER_WARPS), self.lay_out(kernel, warps)
+        holds = hold and any(isinstance(op, Mma) and op.holds_a for op in kernel.walk())
+        if holds and resources.would_spill(kernel, consumer.layouts, target, warps):
+            return self.with_roles(original, warps, only_loops, hold=False)
         staging, pieces = store_by_engine(kernel, consumer.runs, consumer.layouts, warps)
         remove_dead_code(kernel)
         end = rings.place_barriers(channels)
@@ -194,10 +198,8 @@ class _Planner:
             (each for each in options if ring_set.fit(self.limit, each.blocks, warps == resources.PRODUCER_WARPS)), None
         )
         if residency is None:
-            return [
-                *remarks,
-                ir.Remark(kernel.span, "schedule", "no producer: its rings or registers would not fit", True),
-            ]
+            text = "no producer: its rings or registers would not fit"
+            return [*original.remarks, ir.Remark(kernel.span, "schedule", text, True)]
         end, spare_bytes = ring_set.place(self.limit)
         for name, role in (("placed producer", producer), ("placed", consumer)):
             self.finish(name, role, repeats=order is Order.PERSISTENT)

@@ -127,6 +127,10 @@ def registers_for_tiles(target: GpuTarget, warps: int) -> int:
     return share_registers(target, warps, 1, LEAN_PRODUCER).consumer_registers - OVERHEAD_REGISTERS
 
 
+def would_spill(kernel: ir.Kernel, layouts: Layouts, target: GpuTarget, warps: int) -> bool:
+    return peak_registers(kernel, layouts) > share_registers(target, warps, 1, SCALAR_PRODUCER).consumer_registers
+
+
 def residencies(
     kernel: ir.Kernel, layouts: Layouts, target: GpuTarget, warps: int, scalar_producer: bool, most_blocks: int
 ) -> list[Residency]:

@@ -79,5 +79,6 @@ class GpuTarget:
     registers: int = 65536  # 32-bit registers in a multiprocessor
     thread_registers: int = 255
     async_copy: bool = False  # threads can copy from global to shared memory without waiting
+    async_from_registers: bool = False  # asynchronous atoms read A from registers, where it can stay for a whole loop
     multicast: bool = False  # the copy engine can fill the shared memory of two blocks at once
     roles: bool = False  # it has a copy engine for boxes, barriers in memory, and registers that warps can trade

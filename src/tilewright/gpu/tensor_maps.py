@@ -32,7 +32,7 @@ from tilewright.gpu.ops import EnginePlan
 from tilewright.ir import Builder, Value
 from tilewright.passes.boxes.accesses import unclamped
 from tilewright.passes.dead_code import live_ops
-from tilewright.targets.binary import HostNumber, TensorMap
+from tilewright.targets.binary import MOST_TENSOR_MAPS, HostNumber, TensorMap
 
 # From the CUDA driver API's cuTensorMapEncodeTiled
 ALIGNMENT = 16
@@ -50,6 +50,7 @@ class EnginePlanner:
         self.runs, self.polynomials = runs, Polynomials()
         self.positions = {param: at for at, param in enumerate(kernel.params)}
         self.kernel, self.origins = kernel, origins(kernel)
+        self.maps: set[TensorMap] = set()  # loads and stores have a planner each
 
     def plan(self, box: ir.BoxAccess, width: int, most_rows: int = MAX_BOX_EXTENT) -> EnginePlan | str:
         """A plan that moves pieces of `width` bytes (0: no swizzle) by up to `most_rows` rows, or why there is none."""
@@ -81,6 +82,9 @@ class EnginePlanner:
             (columns, rows, 1, 1),
             width if width > ALIGNMENT else 0,
         )
+        if tensor_map not in self.maps and len(self.maps) == MOST_TENSOR_MAPS // 2:
+            return "the kernel has too many tensor maps"
+        self.maps.add(tensor_map)
         return EnginePlan(tensor_map, (inner, row_axis), (extents[0][1], extents[1][1]))
 
     def _origin(self, box: ir.BoxAccess) -> int | None:

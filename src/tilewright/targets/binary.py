@@ -12,6 +12,8 @@ from collections.abc import Sequence
 
 from tilewright.ir import Remark
 
+MOST_TENSOR_MAPS = 64  # of one kernel; the launcher encodes them on its stack
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
-from tilewright.gpu.emit.words import from_words, to_words
+from tilewright.gpu.emit.words import from_words, plain, to_words
 from tilewright.gpu.ops import Acquire, Mma, Sync
 from tilewright.gpu.schedule.batches import Batch
 from tilewright.ir import Value
@@ -25,7 +25,7 @@ def _flatten(t: Threads, values: Sequence[Value], tiles: Sequence[Tile]) -> list
     for value, tile in zip(values, tiles, strict=True):
         elements = [tile[register] for register in t.layout(value).registers]
         regs += to_words(t.out, elements) if _per_word(t, value) > 1 else elements
-    return [reg if type(reg) is Reg else Reg(t.out, reg.type, reg.ref) for reg in regs]
+    return plain(regs)
 
 
 def _unflatten(t: Threads, values: Sequence[Value], regs: Sequence[Reg]) -> list[Tile]:
@@ -49,10 +49,10 @@ def _if(t: Threads, op: ir.If) -> None:
 @lowers(ir.For)
 def _for(t: Threads, op: ir.For) -> None:
     out, (start, stop, step) = t.out, map(t.scalar, (op.start, op.stop, op.step))
-    state = [Reg(out, start.type, start.ref), *_flatten(t, op.results, [t.tiles[init] for init in op.inits])]
+    state = [*plain([start]), *_flatten(t, op.results, [t.tiles[init] for init in op.inits])]
     if batch := t.role.batches.get(op):
-        start, *carried = _run_batches(t, op, batch, state)
-        state = [Reg(out, start.type, start.ref), *carried]
+        state = _run_batches(t, op, batch, state)
+        start = state[0]
     low, high = t.runs.ranges.of(op.step)
     rises = t.true if low >= 0 else ~t.true if high <= 0 else out.icmp("sgt", step, 0)
     less = "slt" if op.step.dtype.is_signed else "ult"
@@ -82,12 +82,14 @@ def _run_batches(t: Threads, op: ir.For, batch: Batch, state: list[Reg]) -> list
     def one_batch(state: list[Reg]) -> tuple[Reg, list[Reg]]:
         indices = [state[0] + step * trip for trip in range(batch.trips + 1)]
         ahead = carried = _unflatten(t, op.results, state[1:])
-        fetched = []
+        # Told that nothing writes what these loads read, the assembler would sink them again, even past barriers.
+        fetched, writes, t.writes = [], t.writes, None
         for index in indices[:-1]:
             t.run(early, [{0: index}, *ahead])
             fetched.append({value: t.tiles[value] for value in made_early})
             # What is not known yet is of no use to the loads, so its old value can stand in.
             ahead = [old if new in made_late else t.tiles[new] for new, old in zip(op.body.yields, ahead, strict=True)]
+        t.writes = writes
         for index, tiles in zip(indices, fetched, strict=False):
             t.tiles.update(tiles)
             carried = t.run(late, [{0: index}, *carried])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilewright import ir
 from tilewright.errors import UnsupportedError
-from tilewright.gpu.emit.words import join, parts
+from tilewright.gpu.emit.words import join, parts, plain
 from tilewright.gpu.target import GpuTarget, MmaAtom
 from tilewright.llvm.elementwise import Arithmetic
 from tilewright.llvm.emitter import Emitter, Reg, bits_of, vector_of
@@ -96,7 +96,7 @@ class Instructions(abc.ABC):
     def _load(self, pointer: Reg, types: Sequence[str], volatile: bool = False) -> list[Reg]:
         type, size = vector_of(types[0], len(types) * (len(types) > 1)), len(types) * bits_of(types[0]) // 8
         loaded = self.out.effect(type, f"load {'volatile ' * volatile}{type}, {pointer}, align {size}")
-        return [Reg(self.out, x.type, x.ref) for x in parts(loaded)] if len(types) > 1 else [loaded]
+        return plain(parts(loaded)) if len(types) > 1 else [loaded]
 
     def _store(self, pointer: Reg, words: Sequence[Reg], live: Reg) -> None:
         def store() -> list[Reg]:
@@ -111,7 +111,7 @@ class Instructions(abc.ABC):
     ) -> list[Reg]:
         """Words of the types of `fill`, or `fill` itself if not `live`. `constant`: the kernel never writes there."""
         pointer, types = self.global_pointer(address, offset), [word.type for word in fill]
-        fill = [Reg(self.out, word.type, word.ref) for word in fill]
+        fill = plain(fill)
         return self.out.branch(live, lambda: self._load(pointer, types, op.volatile), lambda: fill)
 
     def store_global(

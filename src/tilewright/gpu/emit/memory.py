@@ -11,7 +11,7 @@ from tilewright import ir
 from tilewright.analysis.runs import power_dividing
 from tilewright.gpu.emit.shared import Place, addresses, tell_all
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
-from tilewright.gpu.emit.words import from_words, to_words
+from tilewright.gpu.emit.words import from_words, plain, to_words
 from tilewright.gpu.layout import Layout, projection
 from tilewright.gpu.ops import Channel, CopyIn, Touch
 from tilewright.gpu.shared_layout import BANK_ROW, WIDEST
@@ -147,13 +147,9 @@ def _box_load(t: Threads, op: ir.BoxLoad) -> None:
 
         order = [register for group in box.groups(run) for register in group]
         whole = [word for group in box.groups(run) for word in to_words(out, [tile[register] for register in group])]
-        words = out.branch(box.is_ragged(run), lambda: _settled(load_ends()), lambda: _settled(whole))
+        words = out.branch(box.is_ragged(run), lambda: plain(load_ends()), lambda: plain(whole))
         tile = dict(zip(order, from_words(out, words, type), strict=True))
     t.tiles[op.result] = tell_all(t, op, box.layout, tile)
-
-
-def _settled(words: list[Reg]) -> list[Reg]:
-    return [Reg(word.out, word.type, word.ref) for word in words]
 
 
 def _repeating_bits(t: Threads, op: ir.BoxLoad, layout: Layout) -> int:
@@ -191,11 +187,8 @@ def copy_by_threads(t: Threads, op: CopyIn) -> None:
     for lower, upper, extent in zip(op.lower, op.upper, op.shape, strict=True):
         whole &= t.out.icmp("eq", t.scalar(lower), 0) if lower else t.true
         whole &= t.out.icmp("eq", t.scalar(upper), extent) if upper else t.true
-    if (
-        whole.number
-        or not isinstance(op.view.buffer, Channel)
-        or len(t.layout(op).registers) < FEWEST_UNBOUNDED * op.run
-    ):
+    is_short = len(t.layout(op).registers) < FEWEST_UNBOUNDED * op.run
+    if whole.number or is_short or not isinstance(op.view.buffer, Channel):
         _copy(t, op, t.layout(op))
         return
     unbounded = dataclasses.replace(op, lower=(None,) * len(op.shape), upper=(None,) * len(op.shape))
@@ -208,19 +201,14 @@ def _copy(t: Threads, op: CopyIn, layout: Layout) -> list[Reg]:
     heads, size, upper = [group[0] for group in box.groups(run)], run * box.unit, op.upper[box.axis]
     ragged = upper is not None and t.runs.divisor(upper) < run
     place = Place(t.address(op.view.buffer, op.slot) + op.view.offset, op.view.layout)
+    wanted = t.owns(box.layout) & (t.scalar(op.condition) if op.condition else t.true)
     for head, target in zip(heads, addresses(t, place, box.layout.threads, heads), strict=True):
         read = box.live(head, skip_end=ragged)
         if upper and ragged:
             left = (box.room(upper, box.axis) - box.axes.coordinate(head, box.axis)) * box.unit
             left = out.intrinsic("i32", "smin", out.intrinsic("i32", "smax", left, out.i32(0)), out.i32(size))
             read = out.select(read, left, 0)
-        t.gpu.copy_async(
-            target,
-            box.address(head),
-            size,
-            read,
-            t.owns(box.layout) & (t.scalar(op.condition) if op.condition else t.true),
-        )
+        t.gpu.copy_async(target, box.address(head), size, read, wanted)
     return []
 
 

@@ -10,6 +10,7 @@ from tilewright.gpu.dots import operand_layout
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.shared import Place, read_shared
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
+from tilewright.gpu.emit.words import plain
 from tilewright.gpu.layout import Layout, combinations
 from tilewright.gpu.ops import Mma, View
 from tilewright.gpu.target import Fragment, MmaAtom
@@ -113,7 +114,7 @@ def _by_multiply_adds(t: Threads, op: Mma) -> Tile:
                 sums[at] = arithmetic.fma(dtype, x, y, sums[at]) if dtype.is_float else x * y + sums[at]
         return sums
 
-    inits = [Reg(t.out, reg.type, reg.ref) for reg in map(t.tiles[op.acc].__getitem__, layout.registers)]
+    inits = plain([t.tiles[op.acc][register] for register in layout.registers])
     hint = NO_UNROLLING if len(inits) > 16 else ""
     sums = t.out.count(t.out.i32(0), depth, steps, inits, lambda k, state: some_steps(k, list(state)), hint)
     return dict(zip(layout.registers, sums, strict=True))

@@ -20,6 +20,11 @@ class Part(Reg):
         return self.out.element(self.whole, self.at).ref
 
 
+def plain(regs: Sequence[Reg]) -> list[Reg]:
+    """Extracts any parts now, as they must be before control flow leaves this place."""
+    return [Reg(reg.out, reg.type, reg.ref) if isinstance(reg, Part) else reg for reg in regs]
+
+
 def parts(vector: Reg) -> list[Reg]:
     return [Part(vector, at) for at in range(lanes_of(vector.type))]
 

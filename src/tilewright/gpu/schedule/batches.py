@@ -60,7 +60,7 @@ def _early_ops(loop: ir.For, aliasing: Aliasing, scratch: dict[ir.Op, Scratch]) 
 
     early: set[ir.Op] = set()
     for load in loop.body.ops:
-        if isinstance(load, ir.BoxLoad):
+        if isinstance(load, ir.Load | ir.BoxLoad):
             needed = live_ops(ir.Block(ops=[loop]), [load]) - {loop}
             early |= needed if all(map(can_run_early, needed)) else set()
     return [op for op in loop.body.ops if op in early]

@@ -15,6 +15,7 @@ from tilewright.ir import Builder, Effect, Value
 from tilewright.passes.dead_code import live_ops
 
 NARROWEST_COPY = 4  # bytes
+MOST_GATHERED = 512  # elements that are copied one by one, such as a scale for each row
 
 
 class Staged(NamedTuple):
@@ -106,6 +107,8 @@ class Loads:
         axis, dtype = self.runs.contiguous_axis(load), load.result.dtype
         if load.other is not None or dtype.is_bool:
             return "copies fill with zero, and this load has another fill" if load.other else "it loads booleans"
+        if axis is None and dtype.size >= NARROWEST_COPY and 1 < load.result.type.numel <= MOST_GATHERED:
+            axis = load.shape.index(max(load.shape))
         if axis is None:
             return "no axis is known to be contiguous"
         lower = load.lower[axis]

@@ -46,14 +46,14 @@ def rotate_loops(kernel: ir.Kernel, threads: int, spare_registers: int) -> None:
 
 def _opening(mmas: list[Mma]) -> Mma:
     """The last of the products that a trip starts with, before any elementwise work."""
-    return [mmas[0], *itertools.takewhile(lambda mma: mma.a is None, mmas[1:-1])][-1]
+    return [mmas[0], *itertools.takewhile(lambda mma: mma.a is None or mma.holds_a, mmas[1:-1])][-1]
 
 
 def _tail(loop: ir.For, mmas: list[Mma]) -> list[ir.Op] | None:
     """The last dot and the release of its slot, and the wait too if only it reads that. None if they cannot move."""
     body, last = loop.body, mmas[-1]
     channel = last.b_view.buffer
-    if not all(mma.is_async for mma in mmas) or (constant(loop.step) or 0) <= 0 or last.a is None:
+    if not all(mma.is_async for mma in mmas) or (constant(loop.step) or 0) <= 0 or last.a is None or last.holds_a:
         return None
     if not isinstance(channel, Channel) or not channel.in_loop or body.uses().count(last.result) != 1:
         return None

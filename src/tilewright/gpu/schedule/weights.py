@@ -6,9 +6,8 @@ from tilewright import ir
 from tilewright.analysis.runs import Runs, padded, power_dividing
 from tilewright.gpu.dots import choose_atom
 from tilewright.gpu.operands import behind_views, contiguous_axis
-from tilewright.gpu.ops import ScaledDot
 from tilewright.gpu.schedule.loads import Loads
-from tilewright.gpu.target import GpuTarget
+from tilewright.gpu.target import GpuTarget, MmaAtom
 from tilewright.ir import Builder, Value
 
 
@@ -20,29 +19,27 @@ def load_repeats_once(kernel: ir.Kernel) -> None:
         times, axis = max((_repeats(loads.runs, load, axis), axis) for axis in range(len(load.shape)))
         if times == 1 or load.volatile or (load.other and load.other.shape):
             continue
-        build, shape, result = Builder(span=load.span), load.shape, load.result
-        kept = shape[axis] // times
-
-        def thinned(x: Value, build: Builder = build, axis: int = axis, kept: int = kept, times: int = times) -> Value:
-            return build(ir.Slice(x, axis, 0, kept, times)) if x.shape and x.shape[axis] > 1 else x
-
-        load.pointer, load.mask, load.shape = (
-            thinned(load.pointer),
-            load.mask and thinned(load.mask),
-            ir.with_extent(shape, axis, kept),
-        )
-        load.lower, load.upper = (
-            tuple(b and build.binary("div", b, times) if at == axis else b for at, b in enumerate(bounds))
-            for bounds in (load.lower, load.upper)
-        )
-        once = build.reshape(build(load), (*shape[:axis], kept, 1, *shape[axis + 1 :]))
-        repeated = build.emit(
-            ir.Reshape(build.broadcast(once, (*shape[:axis], kept, times, *shape[axis + 1 :])), shape)
-        )
-        repeated.results, result.op = (result,), repeated
-        ops = loads.block_of[load].ops
-        ops[ops.index(load) : ops.index(load) + 1] = build.block.ops
+        ops, at = loads.block_of[load].ops, loads.block_of[load].ops.index(load)
+        ops[at : at + 1] = _loaded_once(load, axis, times)
         kernel.remark(load, "load", f"each element is wanted {times} times, and loaded once")
+
+
+def _loaded_once(load: ir.BoxLoad, axis: int, times: int) -> list[ir.Op]:
+    build, shape, result = Builder(span=load.span), load.shape, load.result
+    before, kept, after = shape[:axis], shape[axis] // times, shape[axis + 1 :]
+
+    def thinned(x: Value) -> Value:
+        return build(ir.Slice(x, axis, 0, kept, times)) if x.shape and x.shape[axis] > 1 else x
+
+    def divided(bounds: tuple[Value | None, ...]) -> tuple[Value | None, ...]:
+        return tuple(b and build.binary("div", b, times) if at == axis else b for at, b in enumerate(bounds))
+
+    load.pointer, load.mask = thinned(load.pointer), load.mask and thinned(load.mask)
+    load.shape, load.lower, load.upper = (*before, kept, *after), divided(load.lower), divided(load.upper)
+    once = build.reshape(build(load), (*before, kept, 1, *after))
+    repeated = build.emit(ir.Reshape(build.broadcast(once, (*before, kept, times, *after)), shape))
+    repeated.results, result.op = (result,), repeated
+    return build.block.ops
 
 
 def _repeats(runs: Runs, load: ir.BoxLoad, axis: int) -> int:
@@ -54,17 +51,10 @@ def _repeats(runs: Runs, load: ir.BoxLoad, axis: int) -> int:
 def turn_products(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
     """Only A can come from registers. If it is B that must pass through them, computes (Bᵀ Aᵀ)ᵀ instead."""
     loads = Loads(kernel)
-    for dot in loads.dots:
-        a, b = behind_views(dot.a)[0], behind_views(dot.b)[0]
-        if isinstance(dot, ScaledDot) or len(dot.a.shape) != 2:
-            continue
-        if not loads.loops_around(dot) or not isinstance(a.op, ir.BoxLoad):
-            continue
-        if (
-            len({each.acc.shape for each in loads.dots}) > 1
-            or b.op is None
-            or loads.block_of.get(b.op) is not loads.block_of[dot]
-        ):
+    if len({dot.acc.shape for dot in loads.dots}) > 1:
+        return
+    for dot in filter(loads.loops_around, loads.dots):
+        if type(dot) is not ir.Dot or len(dot.a.shape) != 2:
             continue
         build, result = Builder(span=dot.span), dot.result
         left, right, acc = (build(ir.Permute(x, (1, 0))) for x in (dot.b, dot.a, dot.acc))
@@ -72,13 +62,19 @@ def turn_products(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
         before, after = choose_atom(dot, target, warps), choose_atom(turned, target, warps)
         if before is None or after is None or before.is_async > after.is_async or left.shape[0] < after.m:
             continue
-        if isinstance(b.op, ir.BoxLoad):
-            if before.either_major or not before.is_async or contiguous_axis(dot.b) == 0 or contiguous_axis(dot.a) == 0:
-                continue
-        elif {type(op) for op in loads.inputs_of([dot.b])} != {ir.BoxLoad}:
-            continue
-        back = build.emit(ir.Permute(build(turned), (1, 0)))
-        back.results, result.op = (result,), back
-        ops = loads.block_of[dot].ops
-        ops[ops.index(dot) : ops.index(dot) + 1] = build.block.ops
-        kernel.remark(dot, "dot", "computed transposed, so that B goes from registers to the tensor cores")
+        if _only_b_needs_registers(loads, dot, before):
+            back = build.emit(ir.Permute(build(turned), (1, 0)))
+            back.results, result.op = (result,), back
+            ops = loads.block_of[dot].ops
+            ops[ops.index(dot) : ops.index(dot) + 1] = build.block.ops
+            kernel.remark(dot, "dot", "computed transposed, so that B goes from registers to the tensor cores")
+
+
+def _only_b_needs_registers(loads: Loads, dot: ir.Dot, atom: MmaAtom) -> bool:
+    """Is A loaded as it is, and B unpacked in each trip, or contiguous along an axis that the atom cannot read?"""
+    a, b = behind_views(dot.a)[0], behind_views(dot.b)[0]
+    if not isinstance(a.op, ir.BoxLoad) or b.op is None or loads.block_of.get(b.op) is not loads.block_of[dot]:
+        return False
+    if isinstance(b.op, ir.BoxLoad):
+        return atom.is_async and not atom.either_major and 0 not in (contiguous_axis(dot.a), contiguous_axis(dot.b))
+    return {type(op) for op in loads.inputs_of([dot.b])} == {ir.BoxLoad}

@@ -10,6 +10,7 @@ The invariant: two calls with one key must get the same answer from `specialize`
 from __future__ import annotations
 
 from tilewright.runtime.native.words import Word, api, call, int32, load32, stack, store32, to_float32
+from tilewright.targets.binary import MOST_TENSOR_MAPS
 
 # CPython's objects, in words. `Launcher` checks that this interpreter is laid out so.
 TYPE, SIZE, FLOAT_VALUE, LIST_ITEMS = 1, 2, 2, 3
@@ -48,7 +49,7 @@ IS_NONE, IS_BOOL, IS_INT, IS_FLOAT, IS_STRING, IS_ARRAY, IS_OVERLAP = range(6, 1
 # The scratch space of one call.
 SCAN_KEY, SCAN_KEY_SIZE, SCAN_ITEMS, SCAN_ITEM_COUNT, SCAN_RANGES, SCAN_RANGE_COUNT = range(6)
 SCAN_READERS, SCAN_KEEP, SCAN_WORDS = range(6, 9)
-MOST_ITEMS, MOST_MAPS, MOST_KEY_WORDS = 256, 16, 1024
+MOST_ITEMS, MOST_MAPS, MOST_KEY_WORDS = 256, MOST_TENSOR_MAPS, 1024
 KEY_SPACE, RANGE_SPACE, POINTER_SPACE = MOST_KEY_WORDS + 8, 2 * MOST_ITEMS, MOST_ITEMS + MOST_MAPS + 3
 MAP_SPACE, LARGEST_INT32 = 16 * MOST_MAPS, 2**31 - 1
 DECLINED = -1  # a status that neither the driver nor the CPU's loader gives

@@ -17,7 +17,7 @@ from tilewright.gpu.target import GpuTarget
 from tilewright.llvm import codegen
 from tilewright.llvm.emitter import Emitter, Reg
 from tilewright.targets.binary import Binary, Options
-from tilewright.targets.nvidia import wgmma  # noqa: F401  (it adds its lowerings)
+from tilewright.targets.nvidia import tma, wgmma  # noqa: F401  (they add their lowerings)
 from tilewright.targets.nvidia.assembler import Assembled, assemble, guard_subtractions
 from tilewright.targets.nvidia.facts import architecture, target_named
 from tilewright.targets.nvidia.hopper import TENSOR_MAP_TYPE, Hopper
@@ -27,15 +27,15 @@ from tilewright.targets.nvidia.tcgen05 import Blackwell
 from tilewright.targets.nvidia.tensor_memory import TensorPlan, plan_with_tensor_memory
 
 TRIPLE = "nvptx64-nvidia-cuda"
+USUAL_PARAMETER_BYTES = 4096  # PTX 8.1 raised the limit to 32 KiB
 TOLERATED_SPILL = 128  # bytes a thread
 
 
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     binary, resident = _compile(kernel.clone(), target, options)
     serialised = any(remark.topic == "assembler" and "register" in remark.text for remark in binary.remarks)
-    if resident > 1 and (
-        serialised or (binary.spill_bytes or 0) > TOLERATED_SPILL
-    ):  # the estimate of its registers was too low
+    lacks_registers = serialised or (binary.spill_bytes or 0) > TOLERATED_SPILL
+    if resident > 1 and lacks_registers:  # the estimate was too low
         return compile(kernel, target, dataclasses.replace(options, most_resident=resident - 1))
     return binary
 
@@ -91,6 +91,8 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
         gpu.run_roles(run)
     else:
         run(plan.consumer, gpu.thread_id(), 0)
+    if 8 * len(declared) + 128 * (len(gpu.maps) if isinstance(gpu, Hopper) else 0) > USUAL_PARAMETER_BYTES:
+        gpu.needs_ptx(81)
     limits = f'"nvvm.maxntid"="{plan.warps * target.lanes}"'
     if plan.resident_blocks:
         limits += f' "nvvm.minctasm"="{plan.resident_blocks}"'

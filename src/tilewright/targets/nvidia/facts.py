@@ -126,6 +126,7 @@ def target_named(name: str) -> GpuTarget:
         shared_bytes,
         tuple(atoms),
         async_copy=capability >= 80,
+        async_from_registers=capability == 90,
         multicast=capability == 90,
         roles=capability >= 90,
     )

@@ -1,12 +1,10 @@
-"""Roles, channels and the copy engine (TMA), which NVIDIA's GPUs have from Hopper on."""
+"""Roles and the channels between them, which NVIDIA's GPUs have from Hopper on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tilewright import ir
-from tilewright.gpu.emit import memory
-from tilewright.gpu.emit.shared import Place, write_shared
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.ops import (
     Acquire,
@@ -24,14 +22,11 @@ from tilewright.gpu.ops import (
     views_of,
 )
 from tilewright.gpu.pipeline import Plan, Role
-from tilewright.gpu.schedule.stores import piece_of, pieces_of
-from tilewright.gpu.shared_layout import BANK_ROW, panels
 from tilewright.gpu.target import GpuTarget
-from tilewright.gpu.tensor_maps import LOW_BITS, boxes_of
 from tilewright.llvm.emitter import Emitter, Reg
 from tilewright.targets.binary import TensorMap
 from tilewright.targets.nvidia.instructions import Nvidia
-from tilewright.targets.nvidia.ptx import asm, operands
+from tilewright.targets.nvidia.ptx import asm
 
 TENSOR_MAP_TYPE = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'  # without the last, it is copied to the stack
 FIRST_TURN = 3  # the number of the barrier at which the first group of warps waits for its turn
@@ -137,7 +132,7 @@ def hopper_of(t: Threads) -> Hopper:
     return t.gpu
 
 
-def _is_leader(t: Threads) -> Reg:
+def is_leader(t: Threads) -> Reg:
     return t.out.icmp("eq", t.thread, 0)
 
 
@@ -145,10 +140,10 @@ def _is_leader(t: Threads) -> Reg:
 def _acquire(t: Threads, op: Acquire) -> None:
     gpu = hopper_of(t)
     # The ring does not wait for a thread that adds nothing to it. Two phases behind, that thread would wait for ever.
-    slot = gpu.take_slot(op.channel, when_full=False, waits=t.true if op.channel.by_threads else _is_leader(t))
+    slot = gpu.take_slot(op.channel, when_full=False, waits=t.true if op.channel.by_threads else is_leader(t))
     if op.engine_bytes:
         text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {op.engine_bytes};"
-        asm(t.out, text, gpu.full_barrier(op.channel, slot), when=_is_leader(t))
+        asm(t.out, text, gpu.full_barrier(op.channel, slot), when=is_leader(t))
     t.tiles[op.result] = {0: slot}
 
 
@@ -188,99 +183,6 @@ def _turn(t: Threads, op: Turn) -> None:
 @lowers(PartnerId, table=Hopper.lowerings)
 def _partner_id(t: Threads, op: PartnerId) -> None:
     t.tiles[op.result] = {0: t.partner_ids[op.axis]}
-
-
-def _coordinates(t: Threads, op: CopyIn | CopyOut) -> list[Reg]:
-    """Where the tile's first element is in the map: column, row, and the two parts of the address."""
-    assert op.engine is not None
-    out, unit, address, starts = (
-        t.out,
-        op.pointer.pointee.size,
-        t.scalar(op.pointer) - t.scalar(t.role.kernel.params[op.engine.origin]),
-        [],
-    )
-    for axis in op.engine.axes:
-        start = None if axis is None else op.lower[axis]
-        starts.append(t.scalar(start) if start else out.i32(0))
-        if axis is not None and (stride := op.strides[axis]):
-            address -= out.resize(starts[-1], 64, signed=True) * (t.scalar(stride) * unit)
-    return [*starts, out.resize(address >> 4, 32) & (1 << LOW_BITS - 4) - 1, out.resize(address >> LOW_BITS, 32)]
-
-
-def _moved(at: Sequence[Reg], column: Reg | int, row: Reg | int) -> list[Reg]:
-    return [at[0] + column, at[1] + row, *at[2:]]
-
-
-def _copy_by_threads(t: Threads, op: CopyIn) -> None:
-    """Unless the base is hidden from it, LLVM steps every copy's address along in two registers of its own."""
-    base = t.tiles[op.pointer]
-    if hopper_of(t).capability >= 100 and not op.pointer.shape:
-        t.tiles[op.pointer] = {0: asm(t.out, "mov.b64 $0, $1;", base[0], results=["i64"], pure=True)[0]}
-    memory.copy_by_threads(t, op)
-    t.tiles[op.pointer] = base
-
-
-@lowers(CopyIn, table=Hopper.lowerings)
-def _copy_in(t: Threads, op: CopyIn) -> None:
-    if op.engine is None:
-        _copy_by_threads(t, op)
-        return
-    gpu, axes, (inner, outer), channel = hopper_of(t), t.layout(op).axes, op.engine.axes, op.view.buffer
-    assert isinstance(channel, Channel)
-    start, barrier = t.address(channel, op.slot), gpu.full_barrier(channel, t.scalar(op.slot))
-    # On sm_120 ptxas turns a copy to shared::cluster into a call, and drops setmaxnreg for its sake.
-    space = "cta" if gpu.capability >= 100 else "cluster"
-    opcode = f"cp.async.bulk.tensor.4d.shared::{space}.global.mbarrier::complete_tx::bytes"
-
-    engine, at = op.engine, _coordinates(t, op)
-
-    def issue(for_both: bool) -> list[Reg]:
-        """For both blocks, each fetches the upper or the lower half of the rows."""
-        skipped = (gpu.block_id(0) & int(for_both)) * engine.map.box[1]
-        target, suffixes = (
-            start + skipped * op.view.layout.width,
-            (".multicast::cluster", ", 3") if for_both else ("", ""),
-        )
-        for column, row in boxes_of(op.shape, engine):
-            index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
-            offset = op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
-            text = f"{opcode}{suffixes[0]} [$0+{offset}], [$1, {operands(3, 4)}], [$2]{suffixes[1]};"
-            if not (for_both and row):
-                asm(t.out, text, target, gpu.maps[engine.map], barrier, *_moved(at, column, skipped + row))
-        return []
-
-    shared = t.scalar(op.shared) if op.shared else ~t.true
-    t.out.branch(_is_leader(t), lambda: t.out.branch(shared, lambda: issue(True), lambda: issue(False)), list)
-
-
-@lowers(CopyOut, table=Hopper.lowerings)
-def _copy_out(t: Threads, op: CopyOut) -> None:
-    gpu, out, layout, tile, unit = hopper_of(t), t.out, t.layout(op), t.tiles[op.value], op.value.dtype.size
-    piece = piece_of(layout, unit)
-    assert piece is not None
-    heads, slots, shared = pieces_of(layout, piece), op.staging.depth, panels(piece.shape, unit, 1)
-    own = t.address(op.staging) + gpu.warp * (op.staging.slot_bytes // t.role.warps)
-    row, column = (
-        t.linear([layout.axes.coordinate(basis, axis) for basis in layout.warps], gpu.warp) for axis in (0, 1)
-    )
-    at = _moved(_coordinates(t, op), column, row)
-    # With a slot for every piece they all go at once. Otherwise each waits for the one that had its slot.
-    batches = [heads] if slots >= len(heads) else [[head] for head in heads]
-    for number, batch in enumerate(batches):
-        if number == 0 or number >= slots:
-            asm(out, f"cp.async.bulk.wait_group.read {slots - 1 if number else 0};")
-            gpu.warp_barrier()
-        starts = [own + heads.index(head) % slots * op.staging.slot_bytes for head in batch]
-        for head, start in zip(batch, starts, strict=True):
-            names = {r: head | layout.axes.index(*piece.axes.coordinates(r)) for r in piece.registers}
-            write_shared(t, Place(start, shared), piece, {r: tile.get(name, tile[head]) for r, name in names.items()})
-        gpu.publish_operand()
-        gpu.warp_barrier()
-        with out.when(gpu.elect()):
-            for head, start in zip(batch, starts, strict=True):
-                text = f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {operands(2, 4)}], [$1];"
-                asm(out, text, gpu.maps[op.engine.map], start, *_moved(at, *layout.axes.coordinates(head)[::-1]))
-            asm(out, "cp.async.bulk.commit_group;")
 
 
 @lowers(Sync, table=Hopper.lowerings)

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.errors import CompilationError
+from tilewright.analysis.ranges import constant
 from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.threads import Threads, lowers
-from tilewright.gpu.emit.words import from_words, to_words
+from tilewright.gpu.emit.words import to_words
 from tilewright.gpu.ops import AwaitCopies, CommitCopies
 from tilewright.gpu.target import GpuTarget, MmaAtom, Scaling
 from tilewright.llvm.emitter import Emitter, Reg, bits_of, quoted
 from tilewright.targets.nvidia.arithmetic import NvidiaArithmetic
 from tilewright.targets.nvidia.facts import GENERATIONS, PTX_TYPES, capability_of, mma_shape, scaled_kind
-from tilewright.targets.nvidia.ptx import CONVERGENT, asm, call_asm, operands
-
-_CONSTRAINT_TYPES = {"b": "i1", "c": "i16", "h": "i16", "r": "i32", "l": "i64", "f": "float", "d": "double", "n": "i32"}
+from tilewright.targets.nvidia.inline_ptx import call_inline_ptx
+from tilewright.targets.nvidia.ptx import CONVERGENT, asm, operands
 
 
 def _access(types: Sequence[str]) -> str:
     return f".v{len(types)}.b32" if len(types) > 1 else f".b{bits_of(types[0])}"
+
+
+def _has_short_rows(op: ir.Load | ir.BoxLoad) -> bool:
+    """Rows of a line or a few straddle lines that other programs will want, and DRAM serves those faster whole."""
+    if not isinstance(op, ir.BoxLoad):
+        return False
+    rows = [extent for extent, stride in zip(op.shape, op.strides, strict=True) if constant(stride) == 1]
+    return any(extent < op.result.type.numel and 128 <= extent * op.result.element.size <= 512 for extent in rows)
 
 
 class Nvidia(Instructions):
@@ -91,13 +97,14 @@ class Nvidia(Instructions):
     def load_global(
         self, op: ir.Load | ir.BoxLoad, address: Reg, offset: int, live: Reg, fill: Sequence[Reg], constant: bool
     ) -> list[Reg]:
-        read_only = ".nc" if constant and op.cache != "cv" else ""
-        opcode = (
-            "ld.volatile.global"
-            if op.volatile
-            else f"ld.global{self._policy(op.cache, '')}{read_only}{self._policy('', '' if op.cache else op.evict)}"
-        )
-        return self._read(opcode, address, offset, live, fill)
+        if op.volatile:
+            return self._read("ld.volatile.global", address, offset, live, fill)
+        read_only, policy = ".nc" * (constant and op.cache != "cv"), self._policy(op.cache, op.evict)
+        qualifiers = policy + read_only if op.cache else read_only + policy
+        if self.capability >= 75 and _has_short_rows(op):
+            self.needs_ptx(74)
+            qualifiers += ".L2::128B"
+        return self._read(f"ld.global{qualifiers}", address, offset, live, fill)
 
     def store_global(
         self, op: ir.Store | ir.BoxStore, address: Reg, offset: int, live: Reg, words: Sequence[Reg]
@@ -242,49 +249,7 @@ class Nvidia(Instructions):
         self.out.effect("void", f"call void @__assertfail({message}, {where}, i32 {line}, {function}, i64 1)")
 
     def inline_asm(self, op: ir.InlineAsm, args: Sequence[Sequence[Reg]]) -> list[list[Reg]]:
-        out, constraints = self.out, [each.strip() for each in op.constraints.split(",") if each.strip()]
-        outputs = [each for each in constraints if each[0] == "="]
-        inputs = [each for each in constraints if each[0] not in "=~"]
-        values = [word for elements in args for word in self._asm_words(elements)]
-        counts = [op.pack if dtype.bits >= 32 else -(-op.pack * dtype.size // 4) for dtype in op.dtypes]
-        letters = [each.lstrip("=&") for each in outputs + inputs]
-        letters = [letters[int(each)] if each.isdigit() and int(each) < len(outputs) else each for each in letters]
-        numbers = [int(n) for n in re.findall(r"\$\{?(\d+)", op.text.replace("$$", ""))]
-        if (
-            len(outputs) != sum(counts)
-            or len(inputs) != len(values)
-            or not set(letters) <= set(_CONSTRAINT_TYPES) - {"n"}
-        ):
-            problem = f"{op.constraints!r} must name {sum(counts)} output and {len(values)} input registers"
-            raise CompilationError(
-                f"bad constraints for inline PTX: {problem}", op.span, "the letters are b, h, r, l, f and d"
-            )
-        if any(number >= len(letters) for number in numbers) or re.search(
-            r"\$(?!\d|\{\d+\})", op.text.replace("$$", "")
-        ):
-            raise CompilationError(f"inline PTX may name only the operands $0 to ${len(letters) - 1}", op.span)
-        types = [_CONSTRAINT_TYPES[letter] for letter in letters]
-        values = [self._as_type(value, type) for value, type in zip(values, types[len(outputs) :], strict=True)]
-        spelled = ",".join(outputs + inputs + ([] if op.pure else ["~{memory}"])).replace("c", "h")
-        words = call_asm(out, op.text, spelled, types[: len(outputs)], values, pure=False)
-        results = []
-        for dtype, count in zip(op.dtypes, counts, strict=True):
-            own, words, type = words[:count], words[count:], self.arithmetic.type(dtype)
-            if dtype.bits >= 32 or op.pack == 1:
-                results.append([self._as_type(word, type) for word in own])
-            else:
-                results.append(from_words(out, [self._as_type(word, "i32") for word in own], type))
-        return results
-
-    def _asm_words(self, elements: Sequence[Reg]) -> list[Reg]:
-        bits = max(bits_of(elements[0].type), 8)
-        if bits >= 32 or len(elements) == 1:
-            return list(elements)
-        return to_words(self.out, [*elements, *[elements[-1]] * (-len(elements) % (32 // bits))])
-
-    def _as_type(self, value: Reg, type: str) -> Reg:
-        bits = self.out.bitcast(value, f"i{bits_of(value.type)}")
-        return value if value.type == type else self.out.bitcast(self.out.resize(bits, bits_of(type)), type)
+        return call_inline_ptx(self.arithmetic, op, args)
 
     def extern_call(self, op: ir.ExternCall, args: Sequence[Reg]) -> Reg:
         type, name = self.arithmetic.type(op.type.element), f"@{quoted(op.symbol)}"

@@ -52,6 +52,14 @@ def _describe(t: Threads, view: View, slot: Value | None, layout: Layout, summed
     return _Descriptor(low, 8 * shared.width >> 4 | _SWIZZLE_CODES[shared.width] << 30, view, layout, transposed)
 
 
+def _touch(numbers: range) -> str:
+    """Rewrites these operands with their own values, in a way that ptxas cannot see through.
+
+    If nothing in a loop writes a fragment of A, ptxas 12.8 to 13.0 gives its registers to a later product as well.
+    """
+    return " mov.u32 t, %dynamic_smem_size; shr.u32 t, t, 24;" + "".join(f" xor.b32 ${n}, ${n}, t;" for n in numbers)
+
+
 @lowers(Mma, table=Hopper.lowerings)
 def _multiply(t: Threads, op: Mma) -> None:
     if op.atom is None or not op.is_async:
@@ -91,6 +99,8 @@ def _multiply(t: Threads, op: Mma) -> None:
             text += f"wgmma.mma_async.sync.aligned.m64n{width}k{atom.k}.{types} {sums}, {left}, b, {keep}{tail};\n"
             first += width // 2
     opening = "{ .reg .b32 t; .reg .b64 a, b; .reg .pred yes, no; setp.eq.b32 yes, 0, 0; setp.ne.b32 no, 0, 0;"
+    if op.holds_a:
+        opening += _touch(range(len(names) + 1, len(names) + len(args), 4))
     text = f"{opening}\nwgmma.fence.sync.aligned;\n{text}wgmma.commit_group.sync.aligned; }}"
     type = t.type(op.acc)
     if starts_at_zero:

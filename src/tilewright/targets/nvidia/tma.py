@@ -1,0 +1,107 @@
+"""Copies between global and shared memory by the copy engine (TMA). `gpu.tensor_maps` explains the coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.gpu.emit import memory
+from tilewright.gpu.emit.shared import Place, write_shared
+from tilewright.gpu.emit.threads import Threads, lowers
+from tilewright.gpu.ops import (
+    Channel,
+    CopyIn,
+    CopyOut,
+)
+from tilewright.gpu.schedule.stores import piece_of, pieces_of
+from tilewright.gpu.shared_layout import BANK_ROW, panels
+from tilewright.gpu.tensor_maps import LOW_BITS, boxes_of
+from tilewright.llvm.emitter import Reg
+from tilewright.targets.nvidia.hopper import Hopper, hopper_of, is_leader
+from tilewright.targets.nvidia.ptx import asm, operands
+
+
+def _coordinates(t: Threads, op: CopyIn | CopyOut) -> list[Reg]:
+    """Where the tile's first element is in the map: column, row, and the two parts of the address."""
+    assert op.engine is not None
+    out, unit, starts = t.out, op.pointer.pointee.size, []
+    address = t.scalar(op.pointer) - t.scalar(t.role.kernel.params[op.engine.origin])
+    for axis in op.engine.axes:
+        start = None if axis is None else op.lower[axis]
+        starts.append(t.scalar(start) if start else out.i32(0))
+        if axis is not None and (stride := op.strides[axis]):
+            address -= out.resize(starts[-1], 64, signed=True) * (t.scalar(stride) * unit)
+    return [*starts, out.resize(address >> 4, 32) & (1 << LOW_BITS - 4) - 1, out.resize(address >> LOW_BITS, 32)]
+
+
+def _moved(at: Sequence[Reg], column: Reg | int, row: Reg | int) -> list[Reg]:
+    return [at[0] + column, at[1] + row, *at[2:]]
+
+
+def _copy_by_threads(t: Threads, op: CopyIn) -> None:
+    """Unless the base is hidden from it, LLVM steps every copy's address along in two registers of its own."""
+    base = t.tiles[op.pointer]
+    if not op.pointer.shape:
+        t.tiles[op.pointer] = {0: asm(t.out, "mov.b64 $0, $1;", base[0], results=["i64"], pure=True)[0]}
+    memory.copy_by_threads(t, op)
+    t.tiles[op.pointer] = base
+
+
+@lowers(CopyIn, table=Hopper.lowerings)
+def _copy_in(t: Threads, op: CopyIn) -> None:
+    if op.engine is None:
+        _copy_by_threads(t, op)
+        return
+    gpu, axes, (inner, outer), channel = hopper_of(t), t.layout(op).axes, op.engine.axes, op.view.buffer
+    assert isinstance(channel, Channel)
+    start, barrier = t.address(channel, op.slot), gpu.full_barrier(channel, t.scalar(op.slot))
+    # On sm_120 ptxas turns a copy to shared::cluster into a call, and drops setmaxnreg for its sake.
+    space = "cta" if gpu.capability >= 100 else "cluster"
+    opcode = f"cp.async.bulk.tensor.4d.shared::{space}.global.mbarrier::complete_tx::bytes"
+
+    engine, at = op.engine, _coordinates(t, op)
+
+    def issue(for_both: bool) -> list[Reg]:
+        """For both blocks, each fetches the upper or the lower half of the rows."""
+        skipped = (gpu.block_id(0) & int(for_both)) * engine.map.box[1]
+        target = start + skipped * op.view.layout.width
+        multicast, blocks = (".multicast::cluster", ", 3") if for_both else ("", "")
+        for column, row in boxes_of(op.shape, engine):
+            index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
+            offset = op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
+            text = f"{opcode}{multicast} [$0+{offset}], [$1, {operands(3, 4)}], [$2]{blocks};"
+            if not (for_both and row):
+                asm(t.out, text, target, gpu.maps[engine.map], barrier, *_moved(at, column, skipped + row))
+        return []
+
+    shared = t.scalar(op.shared) if op.shared else ~t.true
+    t.out.branch(is_leader(t), lambda: t.out.branch(shared, lambda: issue(True), lambda: issue(False)), list)
+
+
+@lowers(CopyOut, table=Hopper.lowerings)
+def _copy_out(t: Threads, op: CopyOut) -> None:
+    gpu, out, layout, tile, unit = hopper_of(t), t.out, t.layout(op), t.tiles[op.value], op.value.dtype.size
+    piece = piece_of(layout, unit)
+    assert piece is not None
+    heads, slots, shared = pieces_of(layout, piece), op.staging.depth, panels(piece.shape, unit, 1)
+    own = t.address(op.staging) + gpu.warp * (op.staging.slot_bytes // t.role.warps)
+    row, column = (
+        t.linear([layout.axes.coordinate(basis, axis) for basis in layout.warps], gpu.warp) for axis in (0, 1)
+    )
+    at = _moved(_coordinates(t, op), column, row)
+    # With a slot for every piece they all go at once. Otherwise each waits for the one that had its slot.
+    batches = [heads] if slots >= len(heads) else [[head] for head in heads]
+    for number, batch in enumerate(batches):
+        if number == 0 or number >= slots:
+            asm(out, f"cp.async.bulk.wait_group.read {slots - 1 if number else 0};")
+            gpu.warp_barrier()
+        starts = [own + heads.index(head) % slots * op.staging.slot_bytes for head in batch]
+        for head, start in zip(batch, starts, strict=True):
+            names = {r: head | layout.axes.index(*piece.axes.coordinates(r)) for r in piece.registers}
+            write_shared(t, Place(start, shared), piece, {r: tile.get(name, tile[head]) for r, name in names.items()})
+        gpu.publish_operand()
+        gpu.warp_barrier()
+        with out.when(gpu.elect()):
+            for head, start in zip(batch, starts, strict=True):
+                text = f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {operands(2, 4)}], [$1];"
+                asm(out, text, gpu.maps[op.engine.map], start, *_moved(at, *layout.axes.coordinates(head)[::-1]))
+            asm(out, "cp.async.bulk.commit_group;")
