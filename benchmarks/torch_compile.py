@@ -1,17 +1,16 @@
-"""Checks and times one training step of a model under torch.compile. It prints one line of JSON.
+"""Checks and times training steps of a model under torch.compile. Its last line is the results, as JSON.
 
     python benchmarks/torch_compile.py gpt2               # through Triton
     tilewright run benchmarks/torch_compile.py gpt2       # through Tilewright
     tilewright run benchmarks/torch_compile.py resnet18 --device cpu --pretrained
 
-It needs `transformers` for gpt2 and `timm` for resnet18. Caches start empty.
+It needs `transformers` for gpt2 and `timm` for resnet18. Caches start empty. `compare_training.py` runs both in turn.
 """
 
 import argparse
 import copy
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -20,9 +19,10 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
 
 import torch  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
-from filelock import FileLock  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._inductor import config  # noqa: E402
+
+ROUNDS, STEPS = 12, 10
 
 
 class LlamaBlock(nn.Module):
@@ -87,6 +87,7 @@ def main():
     parser.add_argument("model", choices=["gpt2", "resnet18", "llama"])
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--pretrained", action="store_true")
+    parser.add_argument("--paced", action="store_true", help="wait for a line of input before each measurement")
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     torch.manual_seed(0)
@@ -101,17 +102,25 @@ def main():
         loss.backward()
         return loss, [out], [parameter.grad for parameter in model.parameters()]
 
+    def wait_for_turn():
+        if args.paced:
+            input("waiting\n")
+
     _, *exact = step(loss_of, copy.deepcopy(model), mixed=False)
     _, *eager = step(loss_of, copy.deepcopy(model))
+    wait_for_turn()
     compiled, began = torch.compile(loss_of), time.perf_counter()
     _, *ours = step(compiled, model)
-    row = {"case": args.model, "who": "ours" if os.environ.get("TILEWRIGHT_ALIAS") else "triton"}
-    row["cold_s"] = round(time.perf_counter() - began, 1)
+    row = {"case": args.model, "cold_s": time.perf_counter() - began}
     row["output_and_gradient_error"] = [distance(*pair) for pair in zip(ours, exact, strict=True)]
     row["eager_mixed_precision_error"] = [distance(*pair) for pair in zip(eager, exact, strict=True)]
     if on_gpu:
-        with FileLock(os.path.join(tempfile.gettempdir(), "torch_compile_benchmark.lock")):
-            row |= timings(lambda: step(compiled, model))
+        row["step_ms"] = []
+        for _ in range(ROUNDS):
+            wait_for_turn()
+            row["step_ms"].append(milliseconds(lambda: step(compiled, model)))
+        wait_for_turn()
+        row["kernels_ms"] = generated_kernels(lambda: step(compiled, model))
     optimizer, row["losses"] = torch.optim.AdamW(model.parameters(), 1e-4), []
     for _ in range(4):
         row["losses"].append(round(step(compiled, model)[0].item(), 4))
@@ -120,28 +129,24 @@ def main():
     return 0 if row["losses"][-1] < row["losses"][0] else 1
 
 
-def timings(step):
-    """Milliseconds for a step, and for each generated kernel within one."""
-    times = []
-    for _ in range(20):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
+def milliseconds(step):
+    step()
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(STEPS):
         step()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - began) * 1e3)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) * 1e3 / STEPS
+
+
+def generated_kernels(step):
+    """The milliseconds of one step that the GPU spends in Inductor's own kernels."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(3):
+        for _ in range(STEPS):
             step()
         torch.cuda.synchronize()
-    kernels = {
-        e.key: round(e.device_time_total / 3e3, 4) for e in profile.key_averages() if e.key.startswith("triton_")
-    }
-    return {
-        "ms": statistics.median(times),
-        "least_ms": min(times),
-        "kernels_ms": sum(kernels.values()),
-        "kernels": kernels,
-    }
+    events = [event for event in profile.key_averages() if event.key.startswith("triton_")]
+    return sum(event.device_time_total for event in events) / 1e3 / STEPS
 
 
 if __name__ == "__main__":
