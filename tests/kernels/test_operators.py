@@ -161,8 +161,9 @@ def converted(x, to):
         limit = float(ml_dtypes.finfo(to).max)
         return np.clip(wide(x), -limit, limit).astype(to)
     if is_float(x.dtype) and not is_float(to):
-        info = np.iinfo(to)
-        return np.array([0 if v != v else int(min(max(v, info.min), info.max)) for v in wide(x).tolist()], to)
+        info = np.iinfo({np.int8: np.int16, np.uint8: np.uint16}.get(to, to))
+        saturated = [0 if v != v else int(min(max(v, info.min), info.max)) for v in wide(x).tolist()]
+        return np.array(saturated, info.dtype).astype(to)
     return (wide(x) if is_float(x.dtype) else x).astype(to)
 
 

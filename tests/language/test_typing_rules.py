@@ -61,6 +61,11 @@ def test_a_literal_is_rounded_once():
     assert results("tl.store(out, 0.1)", dtype=np.float64) == [0.1]
 
 
+def test_a_float_keeps_its_low_byte_on_the_way_through_int8():
+    body = "tl.store(out, (n + 0.5).to(tl.int8).to(tl.uint8))\ntl.store(out + 1, tl.full((), 200.5, tl.int8))"
+    assert results(body, 2, n=200) == [200, -56]
+
+
 def test_negation_gives_minus_zero():
     assert math.copysign(1, results("tl.store(out, -(n * 1.0))", dtype=np.float32, n=0)[0]) == -1
 

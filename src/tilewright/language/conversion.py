@@ -15,6 +15,8 @@ from tilewright.language.limits import check_shape
 from tilewright.language.tensor import describe, tensor
 
 _INTEGER_LITERALS = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64)
+# A float becomes a byte by way of 16 bits, as on NVIDIA GPUs in Triton: kernels write `x.to(tl.int8).to(tl.uint8)`.
+_THROUGH = {dtypes.int8: dtypes.int16, dtypes.uint8: dtypes.uint16}
 _FLOAT32_NORMAL = 2.0**-126, (2 - 2.0**-23) * 2.0**127
 
 
@@ -42,7 +44,8 @@ def constant(build: Context, number: float, type: dtype, shape: ir.Shape = ()) -
     if type is int1:
         number = number != 0
     elif type.is_int() and isinstance(number, float):
-        number = 0 if math.isnan(number) else min(max(number, type.ir.lowest), type.ir.highest)
+        limits = _THROUGH.get(type, type).ir
+        number = type.ir.wrap(0 if math.isnan(number) else int(min(max(number, limits.lowest), limits.highest)))
     return tensor(build, build.const(number, type.ir, tuple(shape)), type)
 
 
@@ -183,6 +186,8 @@ def convert(x: tensor, to: dtype, rounding: str = "rtne") -> tensor:
         return convert(tensor(build, narrow_floats.decode(build, x.handle, source)), to, rounding)
     if to.ir is ir.u8 and to in EMULATED_FLOATS:
         return tensor(build, narrow_floats.encode(build, convert(x, float32, rounding).handle, to, rounding), to)
+    if source.is_floating() and to in _THROUGH:
+        return convert(convert(x, _THROUGH[to]), to)
     if source.is_int() and to.is_int() and (known := x.known) is not None:
         return constant(build, known, to)
     return tensor(build, build(ir.Cast(x.handle, to.ir, rounding)), to)

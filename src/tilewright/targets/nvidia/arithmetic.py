@@ -40,6 +40,9 @@ class NvidiaArithmetic(GpuArithmetic):
     def to_integer(self, x: Reg, to: DType) -> Reg:
         if x.type == "float" and to.bits == 32:  # the instruction saturates by itself
             return self.out.intrinsic("i32", f"nvvm.f2{'' if to.is_signed else 'u'}i.rz", x)
+        if x.type == "float" and to.bits == 16:
+            text = f"cvt.rzi.{'s' if to.is_signed else 'u'}16.f32 $0, $1;"
+            return asm(self.out, text, x, results=["i16"], pure=True)[0]
         return super().to_integer(x, to)
 
     def cast(self, x: Reg, source: DType, to: DType, rounding: str = "rtne") -> Reg:

@@ -40,11 +40,12 @@ def _checked_constraints(op: ir.InlineAsm, output_count: int, input_count: int) 
     inputs = [each for each in constraints if each[0] not in "=~"]
     letters = [each.lstrip("=&") for each in outputs + inputs]
     letters = [letters[int(each)] if each.isdigit() and int(each) < len(outputs) else each for each in letters]
-    if (len(outputs), len(inputs)) != (output_count, input_count) or not set(letters) <= set(_CONSTRAINT_TYPES):
+    if unknown := [letter for letter in letters if letter not in _CONSTRAINT_TYPES]:
+        problem = f"bad constraints for inline PTX: {unknown[0]!r} names no kind of register"
+        raise CompilationError(problem, op.span, "the letters are b, h, r, l, f and d")
+    if (len(outputs), len(inputs)) != (output_count, input_count):
         problem = f"{op.constraints!r} must name {output_count} output and {input_count} input registers"
-        raise CompilationError(
-            f"bad constraints for inline PTX: {problem}", op.span, "the letters are b, h, r, l, f and d"
-        )
+        raise CompilationError(f"bad constraints for inline PTX: {problem}", op.span)
     text = op.text.replace("$$", "")
     numbers = [int(number) for number in re.findall(r"\$\{?(\d+)", text)]
     if any(number >= len(letters) for number in numbers) or re.search(r"\$(?!\d|\{\d+\})", text):
