@@ -209,13 +209,15 @@ def test_loads_do_not_pass_the_stores_of_earlier_trips():
 @tw.jit
 def long_softmax(x, out, n):
     j = tl.arange(0, 65536)
-    row = tl.load(x + j, mask=j < n, other=-float("inf")).to(tl.float32)
+    row = tl.load(x + tl.program_id(0) * n + j, mask=j < n, other=-float("inf")).to(tl.float32)
     weights = tl.exp(row - tl.max(row, 0))
-    tl.store(out + j, weights / tl.sum(weights, 0), mask=j < n)
+    tl.store(out + tl.program_id(0) * n + j, weights / tl.sum(weights, 0), mask=j < n)
 
 
-def test_a_long_row_is_kept_in_half_of_the_shared_memory():
-    assert 7 * 16384 < planned(long_softmax, *arrays(2), 50257)[0].metadata.shared < 113 * 1024
+def test_a_long_row_is_kept_in_half_of_the_shared_memory_while_the_next_is_fetched():
+    compiled, _ = planned(long_softmax, *arrays(2), 50257)
+    assert 7 * 16384 < compiled.metadata.shared < 113 * 1024
+    assert "prefetch.global" in compiled.asm["ptx"]
 
 
 @tw.jit

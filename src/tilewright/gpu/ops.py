@@ -93,6 +93,14 @@ class PartnerId(Op):
         return [Type(ir.i32)]
 
 
+@op("multiprocessors")
+class Multiprocessors(Op):
+    """About how many the GPU has."""
+
+    def result_types(self) -> Sequence[Type]:
+        return [Type(ir.i32)]
+
+
 @op("scaled_dot")
 class ScaledDot(ir.Dot):
     """A dot of codes, with a scale for each `block` elements along K: see `ir.Microscaled`."""

@@ -120,7 +120,11 @@ class Instructions(abc.ABC):
         self._store(self.global_pointer(address, offset), words, live)
 
     def prefetch(self, address: Reg) -> None:  # noqa: B027
-        """Brings a line of global memory into the cache, if the target can."""
+        """Brings a sector of global memory into the cache, if the target can."""
+
+    def multiprocessors(self) -> Reg:
+        """Only prefetching depends on this."""
+        return self.out.i32(1)
 
     def load_shared(self, address: Reg, offset: int, types: Sequence[str]) -> list[Reg]:
         return self._load(self.shared_pointer(address, offset), types)

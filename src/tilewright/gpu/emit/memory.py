@@ -13,8 +13,8 @@ from tilewright.gpu.emit.shared import Place, addresses, tell_all
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, plain, to_words
 from tilewright.gpu.layout import Layout, projection
-from tilewright.gpu.ops import Channel, CopyIn, Touch
-from tilewright.gpu.shared_layout import BANK_ROW, WIDEST
+from tilewright.gpu.ops import Channel, CopyIn, Multiprocessors, Touch
+from tilewright.gpu.shared_layout import SECTOR, WIDEST
 from tilewright.llvm.emitter import Reg
 
 FEWEST_UNBOUNDED = 4  # copies by one thread, for a second version without bounds to pay
@@ -214,11 +214,16 @@ def _copy(t: Threads, op: CopyIn, layout: Layout) -> list[Reg]:
 
 @lowers(Touch)
 def _touch(t: Threads, op: Touch) -> None:
-    def one_line(offset: Reg, _: list[Reg]) -> list[Reg]:
+    def one_sector(offset: Reg, _: list[Reg]) -> list[Reg]:
         t.gpu.prefetch(t.scalar(op.pointer) + t.out.resize(offset, 64))
         return []
 
-    t.out.count(t.thread * BANK_ROW, t.scalar(op.count) * op.pointer.pointee.size, t.count * BANK_ROW, [], one_line)
+    t.out.count(t.thread * SECTOR, t.scalar(op.count) * op.pointer.pointee.size, t.count * SECTOR, [], one_sector)
+
+
+@lowers(Multiprocessors)
+def _multiprocessors(t: Threads, op: Multiprocessors) -> None:
+    t.tiles[op.result] = {0: t.gpu.multiprocessors()}
 
 
 @lowers(ir.Load)

@@ -50,7 +50,7 @@ class Chunker:
     def __init__(self, kernel: ir.Kernel, extent: int, length: int) -> None:
         self.extent, self.length = extent, length  # of the long axis, and of a chunk
         self.params, self.runs, self.polynomials = kernel.params, analyse_runs(kernel), Polynomials()
-        self.kept: dict[ir.Op, View] = {}
+        self.kept: dict[ir.BoxLoad, View] = {}
         self.filled: dict[ir.Op, _Cut] = {}  # by the pass that kept them
 
     def is_row(self, box: ir.BoxAccess) -> bool:
@@ -193,7 +193,7 @@ class Chunker:
         box.lower, box.upper = moved(box.lower, 0), moved(box.upper, self.extent)
         box.shape = self.cut_to(self.length, box.shape)
 
-    def load_kept(self, build: Builder, original: ir.Op, load: ir.Op, chunk: _Chunk) -> Value:
+    def load_kept(self, build: Builder, original: ir.BoxLoad, load: ir.Op, chunk: _Chunk) -> Value:
         view, filled, then, otherwise = self.kept[original], self.filled.get(original), ir.Block(), ir.Block()
         slot = build.binary("shr", chunk.passed, log2(self.length))
         fits = build.compare("lt", slot, view.buffer.depth)

@@ -13,11 +13,12 @@ from tilewright import ir
 from tilewright.analysis.effects import Aliasing
 from tilewright.analysis.identities import identity_of
 from tilewright.analysis.ranges import constant
-from tilewright.gpu.ops import Touch
+from tilewright.gpu.ops import Multiprocessors, Touch
 from tilewright.gpu.schedule.chunks import Chunker, Sink
 from tilewright.ir import Builder, Effect, Value
+from tilewright.passes.dead_code import live_ops
 
-# Measured on Hopper. With more blocks, the rows that are in progress push one another out of the cache.
+# Measured on Hopper. Two blocks overlap each other's passes, and can each keep a row of 100 KiB.
 STREAMING_THREADS, STREAMING_BLOCKS = 512, 2
 CHUNK_ELEMENTS = 16 * STREAMING_THREADS
 
@@ -46,6 +47,7 @@ class _Streamer:
         self.chunker, self.extent, self.aliasing = chunker, chunker.extent, Aliasing(kernel)
         self.position = {op: at for at, op in enumerate(kernel.walk())}
         self.effectful = [op for op in self.position if op.effects & (Effect.WRITE | Effect.ORDER)]
+        self.body = kernel.body
         self.renamed: dict[Value, Value] = {}
 
     def is_long(self, value: Value) -> bool:
@@ -112,8 +114,6 @@ class _Streamer:
                 waiting.append(op)
                 if isinstance(op, ir.BoxStore):
                     self.one_pass(build, waiting)
-            elif isinstance(op, ir.BoxLoad) and self.chunker.is_row(op):
-                self.touch(build, op)
             elif not any(map(self.is_long, op.results)):
                 for inner in op.blocks:
                     self.rewrite(inner)
@@ -121,17 +121,40 @@ class _Streamer:
         self.one_pass(build, waiting)
         block.yields = [self.renamed.get(value, value) for value in block.yields]
 
-    def touch(self, build: Builder, row: ir.BoxLoad) -> None:
-        """Asks for the whole row at once, if it is plain which of it is live."""
-        axis = row.shape.index(self.extent)
-        if not row.mask and not any((*row.lower, *row.upper[:axis], *row.upper[axis + 1 :])):
-            build.emit(Touch(row.pointer, row.upper[axis] or build.const(self.extent, ir.i32), span=row.span))
-
     def one_pass(self, build: Builder, sinks: list[Sink]) -> None:
-        if sinks:
-            build.span, is_last = sinks[0].span, sinks[-1:] == self.effectful[-1:]
-            self.renamed |= self.chunker.write_pass(build, [*self.cone(sinks), *sinks], is_last)
-            sinks.clear()
+        if not sinks:
+            return
+        build.span, is_last = sinks[0].span, sinks[-1:] == self.effectful[-1:]
+        for row, view in self.chunker.kept.items() if is_last and build.block is self.body else ():
+            _fetch_for_successor(build, row, view.buffer.size // row.result.element.size)
+        self.renamed |= self.chunker.write_pass(build, [*self.cone(sinks), *sinks], is_last)
+        sinks.clear()
+
+
+def _fetch_for_successor(build: Builder, row: ir.BoxLoad, most: int) -> None:
+    """Asks the cache for the row of the program that will probably follow this one on its multiprocessor.
+
+    This program's own row is in shared memory by now, and the memory has only its stores to do.
+    """
+    axis = row.shape.index(max(row.shape))
+    end = row.upper[axis] or build.const(row.shape[axis], ir.i32)
+    needed = live_ops(build.block, [row.pointer, end])
+    if row.mask or row.lower[axis] or any(op.effects or op.blocks for op in needed):
+        return
+    wave = build.binary("mul", build(Multiprocessors()), STREAMING_BLOCKS)
+    successor, theirs = build.binary("add", build(ir.ProgramId(0)), wave), dict[Value, Value]()
+    ops = [op for op in build.block.ops if op in needed]
+    with build.inside(ir.Block()) as then:
+        for op in ops:
+            if isinstance(op, ir.ProgramId) and op.axis == 0:
+                theirs[op.result] = successor
+            elif any(operand in theirs for operand in op.operands):
+                then.ops.append(op.clone(theirs))
+        if row.pointer not in theirs:
+            return
+        build.emit(Touch(theirs[row.pointer], build.binary("min", theirs.get(end, end), most)))
+    exists = build.compare("lt", build.cast(successor, ir.u32), build.cast(build(ir.NumPrograms(0)), ir.u32))
+    build.emit(ir.If(exists, then, ir.Block()))
 
 
 def _is_in_place(load: ir.BoxLoad, store: Sink) -> bool:

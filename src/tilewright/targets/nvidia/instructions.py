@@ -114,6 +114,9 @@ class Nvidia(Instructions):
     def prefetch(self, address: Reg) -> None:
         asm(self.out, "prefetch.global.L2 [$0];", address)
 
+    def multiprocessors(self) -> Reg:
+        return self._special("nsmid")
+
     def load_shared(self, address: Reg, offset: int, types: Sequence[str]) -> list[Reg]:
         return self._read("ld.shared", address, offset, None, [self.out.const(type, 0) for type in types])
 
