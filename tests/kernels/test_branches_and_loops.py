@@ -218,3 +218,19 @@ def test_trips_whose_loads_start_together(launch, start, stop):
     for trip, first in enumerate(range(start, stop, 128)):
         want = want * 3 + x[(trip + 1) // 2] + 127 - order[first : first + 128]
     same(out, want)
+
+
+@tw.jit
+def sum_own_row(x, out, skipped):
+    number = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+    if number == skipped:
+        return
+    tl.store(out + number, tl.sum(tl.load(x + number * 256 + tl.arange(0, 256))))
+
+
+@each("grid", [(300,), (7, 5, 9), (1, 131)])
+def test_brief_programs_each_run_once(launch, grid):
+    """There are more of them than a simulated GPU launches blocks."""
+    x, out = whole((np.prod(grid), 256), np.int32), np.full(np.prod(grid), -999, np.int32)
+    launch(sum_own_row, grid, x, out, 2)
+    same(out, np.where(np.arange(len(x)) == 2, -999, x.sum(1)))

@@ -22,7 +22,7 @@ from tilewright.gpu.schedule import pairs, roles
 from tilewright.gpu.schedule.batches import Batch, plan_batches
 from tilewright.gpu.schedule.loads import Loads
 from tilewright.gpu.schedule.masks import skip_idle_masks
-from tilewright.gpu.schedule.order import Order, choose_order
+from tilewright.gpu.schedule.order import BRIEF_BLOCKS, Order, choose_order, is_brief
 from tilewright.gpu.schedule.prefetch import prefetch_loops
 from tilewright.gpu.schedule.rotation import rotate_loops
 from tilewright.gpu.schedule.stores import store_by_engine
@@ -74,6 +74,7 @@ class Plan:
     order: Order = Order.GRID
     residency: resources.Residency | None = None
     spare_shared_bytes: int = 0
+    launched_blocks: int = 0  # for each multiprocessor, if the order is persistent
 
     @property
     def is_paired(self) -> bool:
@@ -116,6 +117,10 @@ class _Planner:
     def without_dots(self, kernel: ir.Kernel, wanted: int) -> Plan:
         if resources.largest_tile(kernel) > resources.LARGEST_HELD_TILE and (plan := self.streamed(kernel)):
             return plan
+        if self.target.roles and is_brief(kernel):
+            kernel.remark(None, "schedule", "programs are brief, so in a large grid each block runs several in turn")
+            plan = self.place(kernel, resources.warps_for_brief(kernel, self.target, wanted), repeats=True)
+            return dataclasses.replace(plan, order=Order.PERSISTENT, launched_blocks=BRIEF_BLOCKS)
         return self.place(kernel, resources.warps_for_tiles(kernel, self.target, wanted))
 
     def streamed(self, original: ir.Kernel) -> Plan | None:
@@ -205,13 +210,14 @@ class _Planner:
             self.finish(name, role, repeats=order is Order.PERSISTENT)
         kernel.remark(None, "schedule", f"a producer feeds {warps} warps through rings of {ring_set}")
         kernel.remark(None, "schedule", f"{order.value}; up to {residency.blocks} on a multiprocessor")
-        return Plan(consumer, end, residency.blocks, producer, channels, order, residency, spare_bytes)
+        launched = residency.blocks if order is Order.PERSISTENT else 0
+        return Plan(consumer, end, residency.blocks, producer, channels, order, residency, spare_bytes, launched)
 
     def lay_out(self, kernel: ir.Kernel, warps: int) -> Role:
         layouts = assign_layouts(kernel, analyse_runs(kernel), self.target.lanes, warps)
         return Role(kernel, warps, analyse_runs(kernel), layouts)
 
-    def place(self, kernel: ir.Kernel, warps: int) -> Plan:
+    def place(self, kernel: ir.Kernel, warps: int, repeats: bool = False) -> Plan:
         """Finishes a kernel that has one role."""
         role = self.lay_out(kernel, warps)
         for late, room in itertools.product((False, True), EXCHANGE_ROOMS):
@@ -220,7 +226,7 @@ class _Planner:
             role.scratch = plan_scratch(kernel, role.layouts, warps * self.target.lanes, room)
             if (shared_bytes := allocate(kernel, role.scratch, 0)) <= self.limit:
                 break
-        self.finish("placed", role, repeats=False)
+        self.finish("placed", role, repeats)
         role.batches = plan_batches(kernel, role.layouts, role.scratch)
         return Plan(role, shared_bytes)
 

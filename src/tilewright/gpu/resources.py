@@ -32,6 +32,11 @@ def warps_for_tiles(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
     return min(max(warps, largest_tile(kernel) // (MOST_ELEMENTS * target.lanes)), target.max_threads // target.lanes)
 
 
+def warps_for_brief(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
+    """Drops the warps that would leave threads with narrow accesses. A multiprocessor then holds more programs."""
+    return min(warps, max(largest_tile(kernel) // (4 * target.lanes), 1))
+
+
 def warps_for_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
     """Adds warps while the accumulators would spill, and drops those that asynchronous atoms would leave idle."""
     dots = [op for op in kernel.walk() if isinstance(op, ir.Dot)]

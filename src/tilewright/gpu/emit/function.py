@@ -60,26 +60,27 @@ def run_programs(t: Threads, plan: Plan, grid: list[Reg] | None = None) -> None:
 
     # A pair of blocks counts the programs of its first one.
     is_second = out.icmp("ne", t.program_ids[0] & int(plan.is_paired), 0)
+    width, height, depth = t.program_counts
 
-    def one_program(ids: list[Reg]) -> tuple[Reg, list[Reg]]:
-        t.program_ids = ids
+    def one_program(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+        t.program_ids = ids = _carried(t, state[1:])
         if plan.is_paired:
             after = _carried(t, [ids[0] + 1, *ids[1:]])
-            exists = out.icmp("ult", after[2], t.program_counts[2])
+            exists = out.icmp("ult", after[2], depth)
             t.program_ids, t.partner_ids = (
                 [out.select(exists & takes, a, b) for a, b in zip(after, ids, strict=True)]
                 for takes in (is_second, ~is_second)
             )
         t.run(body)
-        following = _carried(t, [ids[0] + gpu.block_count(0), *ids[1:]])
-        return out.icmp("ult", following[2], t.program_counts[2]), following
+        number = state[0] + gpu.block_count(0)
+        return out.icmp("ult", number, width * height * depth), [number, ids[0] + gpu.block_count(0), *ids[1:]]
 
     first = t.program_ids[0] & ~int(plan.is_paired)
-    out.repeat(t.true, _carried(t, [first, out.i32(0), out.i32(0)]), one_program, NO_UNROLLING)
+    out.repeat(t.true, [first, first, out.i32(0), out.i32(0)], one_program, NO_UNROLLING)
 
 
 def _carried(t: Threads, ids: list[Reg]) -> list[Reg]:
-    """Carries an x that has left the grid into y and z. Three digits cannot overflow, however large the grid."""
+    """Carries an x that has left the grid into y and z."""
     out, (width, height, _) = t.out, t.program_counts
 
     def carry() -> list[Reg]:

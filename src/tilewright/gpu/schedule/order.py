@@ -7,14 +7,29 @@ import enum
 from tilewright import ir
 from tilewright.analysis import polynomial
 from tilewright.analysis.polynomial import Polynomials
+from tilewright.gpu.resources import largest_tile
 from tilewright.gpu.schedule.loads import Loads
 from tilewright.passes.dead_code import live_ops
+
+LARGEST_BRIEF_TILE = 256  # elements
+MOST_BRIEF_OPS = 200
+BRIEF_BLOCKS = 64  # for each multiprocessor: twice what it can hold, so that the hardware can still balance them
 
 
 class Order(enum.Enum):
     GRID = "one block for each program"
     LONGEST_FIRST = "one block for each program, with the longest programs first"
     PERSISTENT = "each block runs programs in turn, and fetches for the next while it finishes the last"
+
+
+def is_brief(kernel: ir.Kernel) -> bool:
+    """Would a program be over sooner than the GPU can start the next block? Hopper starts 1.6 in a nanosecond."""
+    ops = list(kernel.walk())
+    if any(
+        isinstance(op, ir.For | ir.While | ir.InlineAsm | ir.ExternCall) or op.effects & ir.Effect.ORDER for op in ops
+    ):
+        return False
+    return len(ops) <= MOST_BRIEF_OPS and largest_tile(kernel) <= LARGEST_BRIEF_TILE
 
 
 def choose_order(loads: Loads) -> Order:

@@ -62,7 +62,7 @@ def _compile(kernel: ir.Kernel, target: str, options: Options) -> tuple[Binary, 
         registers=assembled.registers,
         spill_bytes=assembled.spill_bytes,
         tensor_maps=tuple(gpu.maps) if isinstance(gpu, Hopper) else (),
-        resident_blocks=plan.resident_blocks if plan.order is Order.PERSISTENT else 0,
+        resident_blocks=plan.launched_blocks,
         paired=plan.is_paired,
         spare_shared_bytes=plan.spare_shared_bytes,
         remarks=tuple(dict.fromkeys(kernel.remarks)),
@@ -87,10 +87,11 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
             run_programs(threads, plan, grid)
 
     if isinstance(gpu, Hopper) and plan.producer:
-        declared += [f"{TENSOR_MAP_TYPE} {reg.ref}" for reg in gpu.maps.values()] + [str(reg) for reg in grid]
+        declared += [f"{TENSOR_MAP_TYPE} {reg.ref}" for reg in gpu.maps.values()]
         gpu.run_roles(run)
     else:
         run(plan.consumer, gpu.thread_id(), 0)
+    declared += map(str, grid)
     if 8 * len(declared) + 128 * (len(gpu.maps) if isinstance(gpu, Hopper) else 0) > USUAL_PARAMETER_BYTES:
         gpu.needs_ptx(81)
     limits = f'"nvvm.maxntid"="{plan.warps * target.lanes}"'
