@@ -14,32 +14,33 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
 
 import torch  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
-from torch import nn  # noqa: E402
+from torch import Tensor, nn  # noqa: E402
 from torch._inductor import config  # noqa: E402
 
+Loss = Callable[..., tuple[Tensor, Tensor]]  # from a model and its inputs to its output and its loss
 ROUNDS, STEPS = 12, 10
 
 
 class LlamaBlock(nn.Module):
-    def __init__(self, width, heads):
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads, self.norms = heads, nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
         self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
         self.up, self.down = nn.Linear(width, 6 * width, bias=False), nn.Linear(3 * width, width, bias=False)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norms[0](x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         half = q.shape[-1] // 2
-        angles = torch.arange(x.shape[1], device=x.device)[:, None] * 1e4 ** -(
-            torch.arange(half, device=x.device) / half
-        )
+        frequencies = 1e4 ** -(torch.arange(half, device=x.device) / half)
+        angles = torch.arange(x.shape[1], device=x.device)[:, None] * frequencies
 
-        def rotated(t):
+        def rotated(t: Tensor) -> Tensor:
             a, b = t.chunk(2, -1)
             return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], -1).to(v.dtype)
 
@@ -50,8 +51,7 @@ class LlamaBlock(nn.Module):
         return x + self.down(F.silu(gate) * up)
 
 
-def make(name, pretrained, small):
-    """A model, its inputs, and a function of those that gives its output and its loss."""
+def make(name: str, pretrained: bool, small: bool) -> tuple[nn.Module, list[Tensor], Loss]:
     if name == "gpt2":
         from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -60,7 +60,7 @@ def make(name, pretrained, small):
             load("distilbert/distilgpt2", use_kernels=False) if pretrained else GPT2LMHeadModel(GPT2Config(n_layer=6))
         )
 
-        def language_loss(model, tokens):
+        def language_loss(model: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor]:
             logits = model(tokens, use_cache=False).logits
             return logits, F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten())
 
@@ -76,13 +76,13 @@ def make(name, pretrained, small):
     return LlamaBlock(width, 16), [torch.randn(*tokens, width)], lambda model, x: (out := model(x), out.square().mean())
 
 
-def distance(got, expected):
+def distance(got: list[Tensor], expected: list[Tensor]) -> float:
     """The norm of the difference, over the norm of what was expected."""
-    got, expected = (torch.cat([t.detach().flatten().double() for t in tensors]) for tensors in (got, expected))
-    return float((got - expected).norm() / expected.norm())
+    ours, exact = (torch.cat([t.detach().flatten().double() for t in tensors]) for tensors in (got, expected))
+    return float((ours - exact).norm() / exact.norm())
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("model", choices=["gpt2", "resnet18", "llama"])
     parser.add_argument("--device", default="cuda")
@@ -95,14 +95,14 @@ def main():
     model, inputs, loss_of = make(args.model, args.pretrained, small=not on_gpu)
     model, inputs = model.to(args.device), [tensor.to(args.device) for tensor in inputs]
 
-    def step(function, model, mixed=on_gpu):
+    def step(function: Loss, model: nn.Module, mixed: bool = on_gpu) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         model.zero_grad()
         with torch.autocast(args.device, torch.bfloat16, enabled=mixed):
             out, loss = function(model, *inputs)
         loss.backward()
         return loss, [out], [parameter.grad for parameter in model.parameters()]
 
-    def wait_for_turn():
+    def wait_for_turn() -> None:
         if args.paced:
             input("waiting\n")
 
@@ -129,7 +129,7 @@ def main():
     return 0 if row["losses"][-1] < row["losses"][0] else 1
 
 
-def milliseconds(step):
+def milliseconds(step: Callable[[], object]) -> float:
     step()
     torch.cuda.synchronize()
     began = time.perf_counter()
@@ -139,7 +139,7 @@ def milliseconds(step):
     return (time.perf_counter() - began) * 1e3 / STEPS
 
 
-def generated_kernels(step):
+def generated_kernels(step: Callable[[], object]) -> float:
     """The milliseconds of one step that the GPU spends in Inductor's own kernels."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(STEPS):

@@ -12,6 +12,7 @@ import copy
 import random
 import sys
 import warnings
+from typing import Any
 
 import torch
 from torch._inductor import config
@@ -22,7 +23,7 @@ from tilewright.runtime import hooks
 UNDEFINED_VALUES = ("empty", "new_empty", "resize_", "resize_as_")
 
 
-def problem(op, samples, backend):
+def problem(op: Any, samples: list[Any], backend: str) -> str | None:
     """None if every sample agrees, within the default tolerances of `assert_close`."""
     for sample in samples:
         torch._dynamo.reset()
@@ -39,7 +40,7 @@ def problem(op, samples, backend):
     return None
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--device", default="cpu")

@@ -12,7 +12,10 @@ from tilewright.runtime.autotuner import Autotuner
 
 
 @tw.jit
-def twin(a, b, c, M, N, K, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr):
+def twin(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor, TM: tl.constexpr,
+    TN: tl.constexpr, TK: tl.constexpr,
+) -> None:  # fmt: skip
     m = (tl.program_id(0) * TM + tl.arange(0, TM))[:, None]
     n = tl.program_id(1) * TN + tl.arange(0, TN)
     k = tl.arange(0, TK)

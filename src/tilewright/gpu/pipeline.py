@@ -110,7 +110,7 @@ class _Planner:
         if plan.shared_bytes > self.limit:
             raise OutOfResources(plan.shared_bytes, self.limit, "shared memory", kernel.span)
         if plan.consumer.warps != self.options.num_warps:
-            text = f"{plan.consumer.warps} warps compute, not {self.options.num_warps}: that suits the tiles"
+            text = f"num_warps is taken as {plan.consumer.warps}, not {self.options.num_warps}: that suits the tiles"
             plan.consumer.kernel.remark(None, "warps", text)
         return plan
 

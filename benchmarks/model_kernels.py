@@ -1,0 +1,156 @@
+"""The small kernels around a language model, in the format of `kernels.py`: `run.py --kernels model_kernels.py`."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+Tile = tl.tensor  # what a kernel gets at run time: a pointer, a number or a tile
+Config = dict[str, int]
+Case = tuple[Callable[[Config], torch.Tensor], Callable[[], object], Callable[[], torch.Tensor], int]
+Cases = dict[str, tuple[str, list[Config], Callable[..., Case], tuple[object, ...]]]
+
+GROUP = 128  # elements that share a scale
+FP8, LARGEST_FP8 = torch.float8_e4m3fn, 448.0
+
+
+# ---- A product of 8-bit floats, with a scale for each group of a row of A and for each square of B
+
+
+@triton.jit
+def scaled_matmul(
+    a: Tile, b: Tile, c: Tile, a_scales: Tile, b_scales: Tile, M: Tile, N: Tile, K: Tile, group: Tile, groups: Tile,
+    TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
+) -> None:  # fmt: skip
+    down, across = tl.swizzle2d(tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8)
+    m, n, k = down * TM + tl.arange(0, TM), across * TN + tl.arange(0, TN), tl.arange(0, TK)
+    total = tl.zeros((TM, TN), tl.float32)
+    for done in range(0, K, TK):
+        left = tl.load(a + m[:, None] * K + (done + k)[None, :], mask=m[:, None] < M, other=0.0)
+        product = tl.dot(left, tl.load(b + n[None, :] * K + (done + k)[:, None]))
+        by_row = tl.load(a_scales + m * groups + done // group, mask=m < M, other=0.0)
+        total += product * by_row[:, None] * tl.load(b_scales + n // group * groups + done // group)[None, :]
+    tl.store(c + m[:, None] * N + n[None, :], total, mask=m[:, None] < M)
+
+
+def scaled_matmul_case(device: str, M: int, N: int, K: int) -> Case:
+    a, b = (torch.randn(rows, K, device=device).to(FP8) for rows in (M, N))
+    a_scales, b_scales = (torch.rand(rows, K // GROUP, device=device) for rows in (M, N // GROUP))
+    left = a.float() * a_scales.repeat_interleave(GROUP, 1)
+    right = b.float() * b_scales.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
+    c, widened = torch.empty(M, N, dtype=torch.bfloat16, device=device), (left.bfloat16(), right.bfloat16().T)
+
+    def launch(config: Config) -> torch.Tensor:
+        grid = (N // config["TN"], triton.cdiv(M, config["TM"]))
+        scaled_matmul[grid](a, b, c, a_scales, b_scales, M, N, K, GROUP, K // GROUP, **config)
+        return c
+
+    return launch, lambda: torch.matmul(*widened), lambda: left @ right.T, 2 * M * N * K
+
+
+# ---- A program for each group, and one for each head
+
+
+@triton.jit
+def quantise(x: Tile, codes: Tile, scales: Tile, largest: Tile, GROUP: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * GROUP + tl.arange(0, GROUP)
+    group = tl.load(x + at).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(group)), 1e-10) / largest
+    tl.store(codes + at, tl.clamp(group / scale, -largest, largest))
+    tl.store(scales + tl.program_id(0), scale)
+
+
+def quantise_case(device: str, groups: int) -> Case:
+    x = torch.randn(groups, GROUP, device=device).bfloat16()
+    codes, scales = x.to(FP8), torch.empty(groups, device=device)
+
+    def launch(config: Config) -> torch.Tensor:
+        quantise[(groups,)](x, codes, scales, LARGEST_FP8, GROUP, **config)
+        return scales
+
+    def exact() -> torch.Tensor:
+        return x.abs().amax(1).float() / LARGEST_FP8
+
+    return launch, lambda: (x / exact()[:, None]).to(FP8), exact, x.nbytes + codes.nbytes + scales.nbytes
+
+
+@triton.jit
+def rotate(x: Tile, angles: Tile, out: Tile, HALF: tl.constexpr) -> None:
+    token, j = tl.program_id(0), tl.arange(0, HALF)
+    at = (token * tl.num_programs(1) + tl.program_id(1)) * 2 * HALF + j
+    cos, sin = tl.load(angles + token * 2 * HALF + j), tl.load(angles + (token * 2 + 1) * HALF + j)
+    first, second = tl.load(x + at), tl.load(x + at + HALF)
+    tl.store(out + at, first * cos - second * sin)
+    tl.store(out + at + HALF, second * cos + first * sin)
+
+
+def rotate_case(device: str, tokens: int, heads: int, D: int) -> Case:
+    x, angles = torch.randn(tokens, heads, D, device=device).bfloat16(), torch.randn(tokens, 1, D, device=device)
+    out = torch.empty_like(x)
+
+    def launch(config: Config) -> torch.Tensor:
+        rotate[(tokens, heads)](x, angles, out, D // 2, **config)
+        return out
+
+    def exact() -> torch.Tensor:
+        (first, second), (cos, sin) = x.chunk(2, -1), angles.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    return launch, exact, exact, 2 * x.nbytes + angles.nbytes
+
+
+# ---- The backward pass of RMS norm: few programs, each with its own rows and its own part of the gain's gradient
+
+
+@triton.jit
+def norm_gradients(
+    x: Tile, d_out: Tile, gain: Tile, factors: Tile, dx: Tile, d_gains: Tile, rows: Tile, cols: Tile,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    j, share = tl.arange(0, BLOCK), tl.cdiv(rows, tl.num_programs(0))
+    gains, d_gain = tl.load(gain + j, mask=j < cols, other=0.0), tl.zeros((BLOCK,), tl.float32)
+    for row in range(tl.program_id(0) * share, min((tl.program_id(0) + 1) * share, rows)):
+        factor = tl.load(factors + row)
+        normed = tl.load(x + row * cols + j, mask=j < cols, other=0.0) * factor
+        upstream = tl.load(d_out + row * cols + j, mask=j < cols, other=0.0).to(tl.float32)
+        scaled = upstream * gains
+        tl.store(dx + row * cols + j, factor * (scaled - normed * (tl.sum(scaled * normed) / cols)), mask=j < cols)
+        d_gain += upstream * normed
+    tl.store(d_gains + tl.program_id(0) * cols + j, d_gain, mask=j < cols)
+
+
+def norm_gradients_case(device: str, rows: int, cols: int) -> Case:
+    x, d_out, dx, (gain, *_) = (torch.randn(count, cols, device=device).bfloat16() for count in (rows, rows, rows, 1))
+    programs = torch.cuda.get_device_properties(0).multi_processor_count if x.is_cuda else torch.get_num_threads()
+    factors, d_gains = x.float().square().mean(1).rsqrt(), torch.empty(programs, cols, device=device)
+    inputs = [each.clone().requires_grad_() for each in (x, gain)]
+    out = torch.nn.functional.rms_norm(inputs[0], (cols,), inputs[1], 0.0)
+
+    def launch(config: Config) -> torch.Tensor:
+        block = triton.next_power_of_2(cols)
+        norm_gradients[(programs,)](x, d_out, gain, factors, dx, d_gains, rows, cols, block, **config)
+        return dx
+
+    def exact() -> torch.Tensor:
+        normed, scaled = x * factors[:, None], d_out.float() * gain
+        return factors[:, None] * (scaled - normed * (scaled * normed).mean(1, keepdim=True))
+
+    return launch, lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True), exact, 3 * x.nbytes
+
+
+def cases(device: str) -> Cases:
+    """name -> (unit of work, configurations to try, builder, its arguments)"""
+    wide, thin = (
+        [{"TM": m, "TN": n, "TK": GROUP, "num_warps": warps, "num_stages": stages} for m, n, warps, stages in rows]
+        for rows in (((64, 128, 4, 3), (128, 128, 8, 3), (64, 128, 4, 4)), ((16, 64, 4, 4), (64, 64, 4, 4)))
+    )
+    few, many = ([{"num_warps": warps} for warps in counts] for counts in ((1, 4), (4, 8, 16)))
+    rows = 256 if device == "cpu" else 4096
+    return {
+        f"scaled fp8 {rows}x4096x7168": ("FLOP", wide, scaled_matmul_case, (rows, 4096, 7168)),
+        "scaled fp8 32x7168x7168": ("FLOP", thin, scaled_matmul_case, (32, 7168, 7168)),
+        f"quantise bf16 {64 * rows}x128": ("B", few, quantise_case, (64 * rows,)),
+        f"rotate bf16 {2 * rows}x32x128": ("B", few, rotate_case, (2 * rows, 32, 128)),
+        f"norm gradients bf16 {4 * rows}x4096": ("B", many, norm_gradients_case, (4 * rows, 4096)),
+    }
