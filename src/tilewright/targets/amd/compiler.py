@@ -59,7 +59,7 @@ def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
     binary = _with_assembly(_lower(kernel.clone() if has_dots else kernel, processor, options), machine, kernel.span)
     while has_dots and binary.spill_bytes and (warps := 2 * binary.threads // processor.lanes) <= MOST_WAVES_FOR_DOTS:
         wider = kernel.clone()
-        wider.remark(None, "warps", f"{warps} warps compute, not {options.num_warps}: fewer would spill")
+        wider.remark(None, "warps", f"num_warps is taken as {warps}, not {options.num_warps}: fewer would spill")
         attempt = _lower(wider, processor, dataclasses.replace(options, num_warps=warps))
         # If a thread has no less to do, the new waves only repeat the others. LLVM is slow when it spills much.
         if len(attempt.asm["llir"]) > 0.9 * len(binary.asm["llir"]):
