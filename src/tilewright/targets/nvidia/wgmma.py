@@ -55,7 +55,7 @@ def _describe(t: Threads, view: View, slot: Value | None, layout: Layout, summed
 def _touch(numbers: range) -> str:
     """Rewrites these operands with their own values, in a way that ptxas cannot see through.
 
-    If nothing in a loop writes a fragment of A, ptxas 12.8 to 13.0 gives its registers to a later product as well.
+    If nothing in a loop writes a fragment of A, ptxas 12.8 and 13.0 give its registers to a later product as well.
     """
     return " mov.u32 t, %dynamic_smem_size; shr.u32 t, t, 24;" + "".join(f" xor.b32 ${n}, ${n}, t;" for n in numbers)
 
