@@ -6,7 +6,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support.arrays import FLOATS, FP8, INTEGERS, blank, each, is_float, normal, same, wide
+from support.arrays import FLOATS, FP8, INTEGERS, blank, each, is_float, normal, same, whole, wide
 from support.sources import load
 
 import tilewright as tw
@@ -292,3 +292,18 @@ def test_inline_ptx(launch):
         same(out, ~x)
     else:
         pytest.skip("the assembly is NVIDIA's")
+
+
+@tw.jit
+def divide_rows(x, divisors, out):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + at, tl.load(x + at) / tl.load(divisors + tl.program_id(0)))
+
+
+def test_a_divisor_that_a_whole_tile_shares_may_have_any_size(launch):
+    divisors = np.array([3, -7e-42, 2.0**-126, 3e38, 2.0**126, 0, -np.inf, np.nan], np.float32)
+    sizes = np.array([1, 1e-38, 1e-38, 1e37, 1e37, 1, 1, 1], np.float32)
+    x, out = whole((8, 1024), np.float32, -9, 9) * sizes[:, None], blank((8, 1024), np.float32)
+    launch(divide_rows, 8, x, divisors, out)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        np.testing.assert_allclose(out, x / divisors[:, None], rtol=3e-7)

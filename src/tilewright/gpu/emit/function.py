@@ -1,11 +1,11 @@
-"""The outside of a kernel function: its parameters, and the programs that a block runs."""
+"""The outside of a kernel function: its parameters, and the programs that a block runs. It imports all lowerings."""
 
 from __future__ import annotations
 
 import re
 
 from tilewright import ir
-from tilewright.gpu.emit import atomics, combining, control, memory, products, shared, tiles  # noqa: F401  (lowerings)
+from tilewright.gpu.emit import atomics, combining, control, elementwise, memory, products, shared, tiles  # noqa: F401
 from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads

@@ -26,6 +26,10 @@ class GpuArithmetic(Arithmetic):
             return super().divide(fn, dtype, a, b)
         return a if b.number == 0 else self.out.arith(("s" if dtype.is_signed else "u") + fn, a, b)
 
+    def divide_by_common(self, a: Reg, b: Reg) -> Reg:
+        """`a / b` in f32, where the same `b` divides many elements."""
+        return self.binary("div", ir.f32, a, b)
+
     def remainder(self, dtype: ir.DType, a: Reg, b: Reg) -> Reg:
         """Exact, by long division: the divisor is doubled up to the dividend, and subtracted on the way back down."""
         out = self.out

@@ -6,6 +6,7 @@ import math
 
 from tilewright import ir
 from tilewright.gpu.emit.instructions import GpuArithmetic
+from tilewright.gpu.emit.words import Part
 from tilewright.ir import DType, bf16, f16, f32, f64
 from tilewright.llvm.emitter import Emitter, Reg, lanes_of, with_scalar
 from tilewright.targets.nvidia.facts import PTX_TYPES
@@ -37,6 +38,14 @@ class NvidiaArithmetic(GpuArithmetic):
             b = self.out.intrinsic("i64", "umin", b, self.out.const("i64", 64))
         return super().binary(fn, dtype, a, b)
 
+    def divide_by_common(self, a: Reg, b: Reg) -> Reg:
+        """What `div.full` does, but with one multiplication of `a` by a scale where it has two under predicates."""
+        out, size = self.out, self.out.intrinsic("float", "fabs", b)
+        scale = out.select(out.fcmp("olt", size, 2.0**-126), out.const("float", 2.0**24), 1.0)
+        scale = out.select(out.fcmp("ogt", size, 2.0**126), out.const("float", 0.25), scale)
+        reciprocal = out.intrinsic("float", "nvvm.rcp.approx.ftz.f", out.arith("fmul", b, scale))
+        return out.arith("fmul", out.arith("fmul", a, scale), reciprocal)
+
     def to_integer(self, x: Reg, to: DType) -> Reg:
         if x.type == "float" and to.bits == 32:  # the instruction saturates by itself
             return self.out.intrinsic("i32", f"nvvm.f2{'' if to.is_signed else 'u'}i.rz", x)
@@ -55,6 +64,8 @@ class NvidiaArithmetic(GpuArithmetic):
     def to_f32(self, x: Reg, dtype: DType) -> Reg:
         if dtype.bits == 8 and self.has_fp8:
             return super().to_f32(self._fp8_to_f16(x, dtype), f16)
+        if dtype is bf16 and isinstance(x, Part) and x.at == 1 and lanes_of(x.whole.type) == 2:
+            return self.out.bitcast(self.out.bitcast(x.whole, "i32") & 0xFFFF0000, "float")  # it is in place already
         return super().to_f32(x, dtype)
 
     def _fp8_to_f16(self, x: Reg, dtype: DType) -> Reg:

@@ -1,0 +1,122 @@
+"""Elementwise ops, a register or two at a time, with the short cuts that ranges, runs and layouts allow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tilewright import ir
+from tilewright.analysis.ranges import constant
+from tilewright.gpu.emit.threads import Threads, Tile, lowers
+from tilewright.gpu.emit.words import Part, join, parts
+from tilewright.gpu.layout import Layout
+from tilewright.llvm.emitter import Reg, lanes_of
+from tilewright.llvm.floats import narrow_code
+
+Recipe = Callable[[Sequence[Reg]], Reg]  # from an element of each operand to one of the result
+
+FEWEST_DIVIDENDS = 4  # in one thread, for a divisor to count as common to them
+
+
+@lowers(ir.Unary, ir.Binary, ir.Fma, ir.Compare, ir.Select, ir.Cast, ir.Bitcast, ir.AddPtr)
+def _elementwise(t: Threads, op: ir.Elementwise) -> None:
+    (apply, operands), layout = _recipe(t, op), t.layout(op.result)
+    result = t.tiles[op.result] = {}
+    if partner := _pairing(t, op, layout, operands[0]):
+        for register in layout.registers:
+            if register & partner and register ^ partner in operands[0]:
+                pair = register ^ partner, register
+                both = apply([join(t.out, [tile[pair[0]], tile[pair[1]]]) for tile in operands])
+                result.update(zip(pair, parts(both), strict=True))
+    repeats = _repeating_bits(t, op.result, layout)
+    for register in layout.registers:
+        if register not in result:
+            result[register] = result.get(register & ~repeats) or apply([tile[register] for tile in operands])
+
+
+def _recipe(t: Threads, op: ir.Elementwise) -> tuple[Recipe, list[Tile]]:
+    """The cheapest way to compute `op`, and the tiles that it starts from."""
+    operands, ranges = [t.tiles[x] for x in op.operands], t.runs.ranges
+    match op:
+        case ir.Binary("div" | "rem", a, b) if a.dtype.is_signed and min(ranges.of(a)[0], ranges.of(b)[0]) >= 0:
+            unsigned = ir.integer_type(a.dtype.bits, signed=False)
+            return lambda args: t.arithmetic.divide(op.fn, unsigned, *args), operands
+        case ir.Binary("div", _, b) if b.dtype is ir.f32 and constant(b) is None and _is_common(operands[1]):
+            return lambda args: t.arithmetic.divide_by_common(*args), operands
+        case ir.Binary("min" | "max", a, b) if _is_needlessly_wide(t, a) and _is_needlessly_wide(t, b):
+            return functools.partial(_in_one_word, t, op), operands
+        case ir.Cast(x) if _is_small_integer(t, op):
+            if isinstance(x.op, ir.Binary) and x.op.fn == "add" and x.dtype.bits >= 16:
+                added = int(constant(x.op.b) or 0)
+                if 0 < abs(added) < 1024:  # it joins the constant that the conversion adds
+                    return functools.partial(_small_integer_to_float, t, added, op), [t.tiles[x.op.a]]
+            return functools.partial(_small_integer_to_float, t, 0, op), operands
+    return functools.partial(t.arithmetic.apply, op), operands
+
+
+def _is_common(divisors: Tile) -> bool:
+    return len(set(divisors.values())) * FEWEST_DIVIDENDS <= len(divisors)
+
+
+def _repeating_bits(t: Threads, value: ir.Value, layout: Layout) -> int:
+    """The index bits that do not change an element, as the low ones of `i // 64` or of `i < 4096` do not."""
+    axes = layout.axes
+    runs = zip(t.runs.of(value), axes.extents, axes.shifts, strict=False)
+    return sum(min(run.constancy, extent) - 1 << shift for run, extent, shift in runs)
+
+
+def _is_needlessly_wide(t: Threads, value: ir.Value) -> bool:
+    """Bounds are worked out in 64 bits so that they cannot wrap, though they seldom could."""
+    return value.element is ir.i64 and max(map(abs, t.runs.ranges.of(value))) <= ir.i32.highest
+
+
+def _in_one_word(t: Threads, op: ir.Binary, args: Sequence[Reg]) -> Reg:
+    return t.out.resize(t.arithmetic.binary(op.fn, ir.i32, *(t.out.resize(x, 32) for x in args)), 64, signed=True)
+
+
+def _is_small_integer(t: Threads, op: ir.Cast) -> bool:
+    if not op.x.dtype.is_int or op.to.bits != 16 or op.to not in t.arithmetic.native_floats or op.x.dtype.is_bool:
+        return False
+    low, high = t.runs.ranges.of(op.x)
+    return low >= -(1 << op.to.mantissa_bits) and high - min(low, 0) < 1 << op.to.mantissa_bits
+
+
+def _small_integer_to_float(t: Threads, added: int, op: ir.Cast, args: Sequence[Reg]) -> Reg:
+    """From 2**mantissa_bits on, a float's low bits count in ones. That is several times faster than converting."""
+    out, x, lowest = t.out, args[0], t.runs.ranges.of(op.x)[0]
+    start, lanes, low = 1 << op.to.mantissa_bits, lanes_of(x.type), min(lowest, 0)
+    bias = narrow_code(start, op.to) - low + added
+    # Never `add <2 x i16>`: ptxas 13.0 can lose the constant of the instruction that it becomes.
+    if lanes and lowest >= added:
+        shifted = out.bitcast(out.resize(x, 16), "i32") + bias * 0x10001
+    else:
+        halves = [out.resize(each, 16, op.x.dtype.is_signed) + bias for each in (parts(x) if lanes else [x])]
+        shifted = out.vector(halves) if lanes else halves[0]
+    biased = out.bitcast(shifted, t.arithmetic.type(op.to, lanes))
+    return out.arith("fsub", biased, t.arithmetic.constant(start - low, op.to, lanes))
+
+
+def _pairing(t: Threads, op: ir.Elementwise, layout: Layout, first: Tile) -> int:
+    """The register bit along which `op` is better done two elements at a time, or zero."""
+    if not t.arithmetic.pairs or not layout.register_mask:
+        return 0
+    if isinstance(op, ir.Cast):
+        floats = op.x.dtype.is_float and op.to.is_float
+        gains = (
+            floats and op.rounding == "rtne" and (op.x.dtype.bits, op.to.bits) in ((32, 16), (32, 8), (8, 16), (8, 32))
+        )
+        gains |= _is_small_integer(t, op)
+    else:
+        gains = isinstance(op, ir.Binary | ir.Fma) and op.result.element in (ir.f16, ir.bf16)
+    if not gains:
+        return 0
+    if isinstance(head := first[0], Part):
+        for register, reg in first.items():
+            if (
+                isinstance(reg, Part)
+                and reg.whole is head.whole
+                and reg.at == head.at + 1
+                and register.bit_count() == 1
+            ):
+                return register
+    return layout.register_mask & -layout.register_mask
