@@ -234,3 +234,17 @@ def test_brief_programs_each_run_once(launch, grid):
     x, out = whole((np.prod(grid), 256), np.int32), np.full(np.prod(grid), -999, np.int32)
     launch(sum_own_row, grid, x, out, 2)
     same(out, np.where(np.arange(len(x)) == 2, -999, x.sum(1)))
+
+
+@tw.jit
+def sum_in_long_strides(x, out, STEP: tl.constexpr):
+    j, total = tl.arange(0, 128), tl.zeros((128,), tl.int32)
+    for at in range(tl.cast(0, tl.uint32), tl.cast(30 * STEP, tl.uint32), tl.cast(STEP, tl.uint32)):
+        total += tl.load(x + at // STEP * 128 + j)
+    tl.store(out + j, total)
+
+
+def test_batched_trips_up_to_an_unsigned_bound_beyond_the_signed_range(launch):
+    x, out = whole((30, 128), np.int32), blank(128, np.int32)
+    launch(sum_in_long_strides, 1, x, out, 100_000_000)
+    same(out, x.sum(0))

@@ -97,8 +97,8 @@ def _run_batches(t: Threads, op: ir.For, batch: Batch, state: list[Reg]) -> list
 
     enter = out.icmp("slt" if op.step.dtype.is_signed else "ult", start, stop) & out.icmp("uge", stop - start, span)
     index, *carried = out.repeat(enter, state, one_batch, NO_UNROLLING)
-    if start.number is not None and stop.number is not None and span.number:
-        index = stop - (stop.number - start.number) % span.number
+    if start.number is not None and stop.number is not None and span.number and 0 <= start.number < stop.number:
+        index = stop - (stop.number - start.number) % span.number  # as a constant, it can show that nothing is left
     return [index, *carried]
 
 

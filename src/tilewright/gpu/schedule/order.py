@@ -24,10 +24,8 @@ class Order(enum.Enum):
 
 def is_brief(kernel: ir.Kernel) -> bool:
     """Would a program be over sooner than the GPU can start the next block? Hopper starts 1.6 in a nanosecond."""
-    ops = list(kernel.walk())
-    if any(
-        isinstance(op, ir.For | ir.While | ir.InlineAsm | ir.ExternCall) or op.effects & ir.Effect.ORDER for op in ops
-    ):
+    ops, unbounded = list(kernel.walk()), ir.For | ir.While | ir.InlineAsm | ir.ExternCall
+    if any(isinstance(op, unbounded) or op.effects & ir.Effect.ORDER for op in ops):
         return False
     return len(ops) <= MOST_BRIEF_OPS and largest_tile(kernel) <= LARGEST_BRIEF_TILE
 
