@@ -103,6 +103,7 @@ def test_the_card_is_described_and_timed():
     assert start.elapsed_time(end) > 1
     with pytest.raises(triton.TritonError, match="CUDA graphs need a real GPU"):
         torch.cuda.CUDAGraph()
+    assert isinstance(None, torch.cuda.CUDAGraph | None)
 
 
 def test_the_kernel_library():

@@ -97,6 +97,12 @@ def _refuse_graphs(*_: Any, **__: Any) -> NoReturn:
     raise UnsupportedError("CUDA graphs need a real GPU", hint="turn them off to run under --pretend-cuda")
 
 
+class CUDAGraph:
+    """A class, since libraries write `CUDAGraph | None`."""
+
+    __init__ = _refuse_graphs
+
+
 def _properties(device: Any = None) -> types.SimpleNamespace:
     pretend = PretendDriver()
     major, minor = pretend.get_device_capability()
@@ -119,7 +125,7 @@ _TORCH_CUDA = {
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported"), lambda *_, **__: True),
     **dict.fromkeys(("init", "synchronize", "reset_peak_memory_stats", "reset_accumulated_memory_stats"), _nothing),
     **dict.fromkeys(("current_stream", "default_stream", "stream"), lambda *_, **__: _ONLY_STREAM),
-    **dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables"), _refuse_graphs),
+    **dict.fromkeys(("graph", "make_graphed_callables"), _refuse_graphs),
     **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.default_generator.manual_seed),
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
@@ -135,6 +141,7 @@ _TORCH_CUDA = {
     "set_stream": _nothing,
     "Stream": Stream,
     "Event": Event,
+    "CUDAGraph": CUDAGraph,
 }
 
 
