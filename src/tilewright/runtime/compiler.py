@@ -123,8 +123,8 @@ class Deferrer(Protocol):
     def take(self, key: str) -> Built | None:
         """The result of an earlier `defer`, if there was one. It may have to be waited for."""
 
-    def defer(self, key: str, front_end: Callable[[], Front], target: str, options: Options) -> None:
-        """Raises `Deferred` if it takes the kernel on."""
+    def defer(self, key: str, known: str, front_end: Callable[[], Front], target: str, options: Options) -> None:
+        """Raises `Deferred` if it takes the kernel on. Kernels with the same `known` have the same IR."""
 
 
 deferrer: contextvars.ContextVar[Deferrer | None] = contextvars.ContextVar("deferrer", default=None)
@@ -144,7 +144,7 @@ def build(
         if batch := deferrer.get():
             if built := batch.take(key):
                 return built
-            batch.defer(key, front_end, target, options)
+            batch.defer(key, known, front_end, target, options)
         return obtain(key, front_end, lower, target, options)
 
 
@@ -153,7 +153,7 @@ def begin(source: ASTSource, target: str, options: Options, settings: Settings, 
     if (batch := deferrer.get()) and target != "interpreter":
         with forking.postponed():
             known, front_end = _identify(source, settings, reading)
-            batch.defer(_key(known, target, options), front_end, target, options)
+            batch.defer(_key(known, target, options), known, front_end, target, options)
 
 
 def _key(known: str, target: str, options: Options) -> str:

@@ -125,16 +125,17 @@ def _awaits_more(requests: Any) -> bool:
 @dataclasses.dataclass
 class _Job:
     key: str
-    front: compiler.Front
+    front: compiler.Front  # which other jobs may share
     target: str
     options: Options
     front_end_time: int
     result: Future[Built] = dataclasses.field(default_factory=Future)
 
     def run(self, lower: Lowering) -> None:
+        kernel, interface = self.front
         try:
             with forking.postponed():
-                built = compiler.obtain(self.key, lambda: self.front, lower, self.target, self.options)
+                built = compiler.obtain(self.key, lambda: (kernel.clone(), interface), lower, self.target, self.options)
         except BaseException as error:  # even after Ctrl-C, nobody may be left waiting for it
             self.result.set_exception(error)
             if not isinstance(error, Exception):
@@ -149,6 +150,7 @@ class Batch:
 
     def __init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
+        self._fronts: dict[str, compiler.Front] = {}  # most configurations differ only in warps and stages
         self._waiting: collections.deque[_Job] = collections.deque()
         self._threads = 0
         self._starting = self._closed = False
@@ -212,12 +214,15 @@ class Batch:
             self._help_or_wait(job)
         return job.result.result()
 
-    def defer(self, key: str, front_end: Callable[[], compiler.Front], target: str, options: Options) -> None:
+    def defer(
+        self, key: str, known: str, front_end: Callable[[], compiler.Front], target: str, options: Options
+    ) -> None:
         if not self._starting or cache.has(key):
             return
         if key not in self._jobs:
             start = compiler.microseconds()
-            self._jobs[key] = _Job(key, front_end(), target, options, compiler.microseconds() - start)
+            front = self._fronts[known] = self._fronts.get(known) or front_end()
+            self._jobs[key] = _Job(key, front, target, options, compiler.microseconds() - start)
             with self._changed:
                 self._waiting.append(self._jobs[key])
                 self._changed.notify()
