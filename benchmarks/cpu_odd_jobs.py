@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import tilewright as tw
 import tilewright.language as tl
 from tilewright import kernels
+from tilewright.targets.cpu import machine
 
 Case = tuple[str, Callable[[], torch.Tensor], Callable[[], torch.Tensor]]  # its name, ours and PyTorch's
 
@@ -46,12 +47,12 @@ def rotate_pairs(out, x, n, BLOCK: tl.constexpr):
 
 
 @tw.jit
-def matmul(c, a, b, N: tl.constexpr, SUM: tl.constexpr, TILE: tl.constexpr):
+def matmul(c, a, b, b_k, b_n, N: tl.constexpr, SUM: tl.constexpr, TILE: tl.constexpr):
     m, n = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE, TILE), SUM)
-    for start in range(0, N, TILE):
-        k = start + tl.arange(0, TILE)
-        total += tl.dot(tl.load(a + m[:, None] * N + k), tl.load(b + k[:, None] * N + n))
+    for start in range(0, N, 128):
+        k = start + tl.arange(0, 128)
+        total += tl.dot(tl.load(a + m[:, None] * N + k), tl.load(b + k[:, None] * b_k + n * b_n))
     tl.store(c + m[:, None] * N + n, total)
 
 
@@ -106,13 +107,14 @@ def interleaved(n: int = 1 << 19) -> Case:
     )
 
 
-def product(dtype: torch.dtype, n: int = 1024) -> Case:
+def product(dtype: torch.dtype, n: int = 1024, tile: int = 128, transposed: bool = False) -> Case:
     a, b = (torch.randint(-2, 3, (n, n)).to(dtype) for _ in range(2))
-    is_int = dtype is torch.int8
+    b, is_int = b.T if transposed else b, dtype is torch.int8
+    sums = tl.int32 if is_int else tl.float32
     c = torch.empty(n, n, dtype=torch.int32 if is_int else dtype)
     return (
-        f"matmul, 1024, {str(dtype).removeprefix('torch.')}",
-        lambda: launched(matmul, (n // 128, n // 128), c, a, b, n, tl.int32 if is_int else tl.float32, 128),
+        f"matmul, {n}, {str(dtype).removeprefix('torch.')}, tiles of {tile}{', B transposed' * transposed}",
+        lambda: launched(matmul, (n // tile, n // tile), c, a, b, *b.stride(), n, sums, tile),
         lambda: (torch._int_mm if is_int else torch.mm)(a, b, out=c),
     )
 
@@ -123,6 +125,10 @@ def cases() -> Iterator[Case]:
     yield add_in_place()
     yield from (strided(2, True), strided(3, True), strided(3, False), interleaved())
     yield from map(product, (torch.float32, torch.bfloat16, torch.int8))
+    if machine.current().multiplies_bf16:  # elsewhere PyTorch would take minutes
+        for dtype in torch.bfloat16, torch.int8:
+            yield from (product(dtype, n, 256) for n in (1024, 2048, 4096))
+            yield product(dtype, 2048, 256, transposed=True)
     x, w, q, labels = torch.randn(4, 32), torch.randn(32), torch.randn(1, 1, 4, 16), torch.arange(4)
     yield "tiny kernels.softmax", lambda: kernels.softmax(x), lambda: torch.softmax(x, -1)
     yield "tiny kernels.layer_norm", lambda: kernels.layer_norm(x, w, w), lambda: F.layer_norm(x, (32,), w, w)
@@ -148,12 +154,12 @@ def main() -> None:
     parser.add_argument("--only", default="", help="cases whose name matches this expression")
     parser.add_argument("--seconds", type=float, default=1.5, help="for each case")
     args = parser.parse_args()
-    print(f"{'':48} {'ours, us':>10} {'times PyTorch':>14}   ({torch.get_num_threads()} threads)")
+    print(f"{'':52} {'ours, us':>10} {'times PyTorch':>14}   ({torch.get_num_threads()} threads)")
     for name, ours, theirs in cases():
         if re.search(args.only, name):
             torch.testing.assert_close(ours().clone(), theirs(), rtol=1e-4, atol=1e-4)
             mine, other = least_seconds([ours, theirs], args.seconds)
-            print(f"{name:48} {mine * 1e6:10.1f} {other / mine:14.2f}", flush=True)
+            print(f"{name:52} {mine * 1e6:10.1f} {other / mine:14.2f}", flush=True)
 
 
 if __name__ == "__main__":

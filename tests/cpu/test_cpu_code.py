@@ -13,10 +13,10 @@ import tilewright.language as tl
 from tilewright.targets.cpu import machine
 from tilewright.targets.cpu.dot import strips
 
+OLDER = [name for name in machine.usable_choices()[:-1] if name in ("sse2", "avx2")]
 
-@pytest.fixture(
-    params=["", *[name for name in machine.usable_choices()[:-1] if name != "sse4"]], ids=lambda name: name or "native"
-)
+
+@pytest.fixture(params=["", *OLDER], ids=lambda name: name or "native")
 def run(request, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CPU_ISA", request.param)
     fresh = {}

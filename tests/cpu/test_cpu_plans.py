@@ -123,10 +123,10 @@ def test_inline_assembly_is_refused_with_its_line():
         with_ptx[(1,)](np.zeros(1, np.int32), target="cpu")
 
 
-def test_products_of_bytes_use_vnni_where_there_is_one():
+def test_products_of_bytes_in_odd_shapes_take_pairs():
     @tw.jit
     def product(a, out):
-        at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+        at = tl.arange(0, 66)[:, None] * 66 + tl.arange(0, 66)
         tl.store(out + at, tl.dot(tl.load(a + at), tl.load(a + at)))
 
     text = product.warmup(np.zeros(1, np.int8), np.zeros(1, np.int32), target="cpu").asm["ttir"]

@@ -36,6 +36,7 @@ class Buffer:
     layout: Layout
     offset: int = 0
     padding: tuple[Reg, Reg] | None = None  # from the first along the innermost axis, every element is the second
+    least_exponent: Reg | None = None  # of packed bf16: the least biased one, zeros apart
 
     @property
     def stored_shape(self) -> Shape:

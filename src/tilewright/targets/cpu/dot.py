@@ -16,7 +16,7 @@ from tilewright.targets.cpu.buffers import Buffer
 from tilewright.targets.cpu.indices import Index, Place, at
 from tilewright.targets.cpu.layouts import PairDot
 from tilewright.targets.cpu.peeling import Cursor
-from tilewright.targets.cpu.prefetch import Stream
+from tilewright.targets.cpu.prefetch import Pacer, Stream
 from tilewright.targets.cpu.tiles import Tiles
 
 _SHORTEST_CHUNK = 16
@@ -32,6 +32,12 @@ def strips(rows: int, most: int) -> list[tuple[int, int, int]]:
             if split >= 0 and split % most == 0:
                 return [strip for strip in ((0, split, most), (split, rows, height)) if strip[0] < strip[1]]
     return [(0, rows, 1)]
+
+
+def describe_skips(limits: Sequence[Reg | None], streams: Sequence[Stream]) -> str:
+    padded = [name for name, limit in zip(("rows", "columns", "inner steps"), limits, strict=True) if limit]
+    skips = f"; skips {', '.join(padded)} that are padding" if padded else ""
+    return f"{skips}; prefetches {len(streams)} of the accesses that follow"
 
 
 class Product:
@@ -60,20 +66,16 @@ class Product:
         self.pieces, self.chunk = sum(stream.pieces for stream in streams), max(self.whole_depth, 1)
         while self.chunk % (2 * _SHORTEST_CHUNK) == 0 and self.pieces > 2 * blocks * (depth // self.chunk):
             self.chunk //= 2
-        self.quota = -(-self.pieces // (blocks * max(depth // self.chunk, 1)))
-        self.prefetched = self.out.alloca("i64")
+        self.pacer = Pacer(self.out, streams, blocks * max(depth // self.chunk, 1))
+        self.cycles = op.result.type.numel * depth // (machine.vector_bytes // 2)
 
     def summary(self) -> str:
-        limits = {"rows": self.row_limit, "columns": self.column_limit, "inner steps": self.depth_limit}
         text = f"blocks of {self.strips[0][2]}x{self.panel} {self.op.acc.dtype} in registers"
-        if padded := [name for name, limit in limits.items() if limit]:
-            text += f"; skips {', '.join(padded)} that are padding"
-        return f"{text}; prefetches {len(self.streams)} of the accesses that follow"
+        return text + describe_skips((self.row_limit, self.column_limit, self.depth_limit), self.streams)
 
     def emit(self) -> None:
         out = self.out
-        if self.streams:
-            out.store(out.i64(0), self.prefetched, 8)
+        self.pacer.start()
         with out.scope(), out.region():
             if len(self.op.a.shape) == 2:
                 self._matrix(())
@@ -119,7 +121,7 @@ class Product:
             return sums
 
         def chunk(first: Reg, sums: list[Reg]) -> list[Reg]:
-            self._prefetch()
+            self.pacer.step()
             stop = first + self.chunk
             with out.region():
                 stop = out.smin(stop, self.depth_limit) if self.depth_limit else stop
@@ -134,13 +136,3 @@ class Product:
         sums = steps(self.op.a.shape[-1] - self.whole_depth, out.i64(self.whole_depth), sums)
         for place, total in zip(places, sums, strict=True):
             tiles.put(self.result, place, out.part(total, 0, len(place[-1].offsets)))
-
-    def _prefetch(self) -> None:
-        out = self.out
-        if not self.streams:
-            return
-        first = out.load("i64", self.prefetched, 8)
-        out.store(first + self.quota, self.prefetched, 8)
-        for stream in self.streams:
-            out.each(out.smin(first + self.quota, stream.pieces), stream.fetch_piece, out.smax(first, 0))
-            first -= stream.pieces

@@ -7,6 +7,7 @@ read along every axis.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from tilewright import ir
@@ -19,6 +20,7 @@ from tilewright.targets.cpu.buffers import Layout, last_long_axis
 from tilewright.targets.cpu.machine import Machine
 
 SMALLEST_TURN = 4
+WORD_LANES = 16  # in a vector of AVX-512, and in a row of an AMX register
 _EXACT_IN_F32 = 1 << 24
 
 
@@ -46,6 +48,33 @@ class PairDot(ir.Dot):
 
 
 PairDot.mnemonic = "pair_dot"
+
+
+@op()
+class Pack(Hold):
+    """A narrow operand of a `dot` as words: each i32 holds as many neighbours along `inner_axis` as fit."""
+
+    inner_axis: int
+
+    def result_types(self) -> list[Type]:
+        words = self.x.shape[self.inner_axis] * self.x.dtype.size // 4
+        return [Type(ir.i32, ir.with_extent(self.x.shape, self.inner_axis, words))]
+
+
+Pack.mnemonic = "pack"
+
+
+@op()
+class WordDot(ir.Dot):
+    """A product of two `Pack`s of `narrow` elements."""
+
+    narrow: ir.DType = ir.bf16
+
+    def result_types(self) -> list[Type]:
+        return [self.acc.type]
+
+
+WordDot.mnemonic = "word_dot"
 
 
 def panel_width(machine: Machine, columns: int, element_bytes: int) -> int:
@@ -93,7 +122,9 @@ class Layouts:
         with self._build.inside(block):
             for current in ops:
                 self._build.span = current.span
-                if isinstance(current, ir.Dot) and self._takes_pairs(current):
+                if isinstance(current, ir.Dot) and self._takes_words(current):
+                    self._word_dot(current)
+                elif isinstance(current, ir.Dot) and self._takes_pairs(current):
                     self._pair_dot(current)
                 elif isinstance(current, ir.Dot):
                     self._dot(current)
@@ -186,6 +217,36 @@ class Layouts:
         self._prefer(result, self.axes.get(x))
         return result
 
+    def _takes_words(self, dot: ir.Dot) -> bool:
+        machine, dtype = self.machine, dot.a.dtype
+        if not (machine.multiplies_bytes if dtype.is_int else dtype is ir.bf16 and machine.multiplies_bf16):
+            return False
+        fits = all(extent % WORD_LANES == 0 for extent in (*dot.a.shape[-2:], dot.b.shape[-1]))
+        if not fits:
+            reason = f"the {dtype} instructions need extents that are multiples of {WORD_LANES}"
+            self.kernel.remark(dot, "dot", reason, declined=True)
+        return fits
+
+    def _pack(self, x: Value, inner_axis: int, panel: int) -> Value:
+        last = len(x.shape) - 1
+        source = last - 1 if self.axes.get(x) == last - 1 else last
+        self.added_ops = True
+        return self._build(Pack(x, Layout(last, panel), source, inner_axis))
+
+    def _word_dot(self, dot: ir.Dot) -> None:
+        a, last, narrow = dot.a, len(dot.acc.shape) - 1, dot.a.dtype
+        if narrow.is_int and not self.machine.has_amx:  # VNNI needs it: see `word_dot.py`
+            a = self._build.binary("xor", a, narrow.lowest or 0x80)
+            self._prefer(a, self.axes.get(dot.a))
+        a = self._pack(a, last, math.gcd(a.shape[-1] * narrow.size // 4, WORD_LANES))
+        b = self._pack(dot.b, last - 1, WORD_LANES)
+        self._replace(dot, WordDot(a, b, self._turned(dot.acc, last), narrow=narrow))
+
+    def _replace(self, dot: ir.Dot, product: ir.Dot) -> None:
+        self._build.emit(product)
+        product.results, dot.result.op = dot.results, product
+        self._prefer(dot.result, len(dot.acc.shape) - 1)
+
     def _takes_pairs(self, dot: ir.Dot) -> bool:
         """One x86 instruction makes two products for each lane, and LLVM fuses it with the sum where there is VNNI."""
         return dot.a.dtype.is_int and self.machine.is_x86 and dot.a.shape[-1] % 2 == 0
@@ -201,9 +262,7 @@ class Layouts:
         last = len(dot.acc.shape) - 1
         layout = Layout(last, panel_width(self.machine, dot.acc.shape[-1], 4))
         a, b = self._pairs(dot.a, last), self._hold(self._pairs(dot.b, last - 1), layout)
-        product = self._build.emit(PairDot(a, b, self._turned(dot.acc, last)))
-        product.results, dot.result.op = dot.results, product
-        self._prefer(dot.result, last)
+        self._replace(dot, PairDot(a, b, self._turned(dot.acc, last)))
 
     def _dot(self, dot: ir.Dot) -> None:
         """Leaves a product whose operands and sum all have one float type, with the right operand in panels."""

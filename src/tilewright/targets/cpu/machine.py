@@ -14,6 +14,9 @@ CACHE_LINE = 64
 _SSE4 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _AVX2 = (*_SSE4, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_VNNI = (*_AVX512, "avx512vnni")
+_BF16 = (*_VNNI, "avx512bf16")
+_AMX = (*_BF16, "amx-tile", "amx-int8", "amx-bf16")
 
 # The choices of TILEWRIGHT_CPU_ISA: the architecture, LLVM's name for the processor, and its features.
 INSTRUCTION_SETS: dict[str, tuple[str, str, tuple[str, ...]]] = {
@@ -21,6 +24,9 @@ INSTRUCTION_SETS: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "sse4": ("x86_64", "x86-64", _SSE4),
     "avx2": ("x86_64", "x86-64-v3", _AVX2),
     "avx512": ("x86_64", "x86-64-v4", _AVX512),
+    "avx512vnni": ("x86_64", "x86-64-v4", _VNNI),
+    "avx512bf16": ("x86_64", "x86-64-v4", _BF16),
+    "amx": ("x86_64", "x86-64-v4", _AMX),
     "neon": ("aarch64", "generic", ("neon",)),
 }
 
@@ -51,6 +57,21 @@ class Machine:
     @functools.cached_property
     def has_avx512(self) -> bool:
         return all(self.has(feature) for feature in ("avx512f", "avx512bw", "avx512dq", "avx512vl"))
+
+    @functools.cached_property
+    def has_amx(self) -> bool:
+        """Only Linux has a call that tells generated code whether it may use the registers."""
+        return "linux" in self.triple and all(map(self.has, _AMX))
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return self.has_avx512 and self.has("avx512vnni")
+
+    @property
+    def multiplies_bf16(self) -> bool:
+        """On a Xeon, AVX-512 bf16 is slower than widening to f32. So it is for AMD, and for those who ask by name."""
+        is_wanted = self.cpu.startswith(("znver", "x86-64-v4"))
+        return self.has_amx or (self.has_avx512 and self.has("avx512bf16") and is_wanted)
 
     @property
     def vector_bytes(self) -> int:

@@ -25,6 +25,7 @@ from tilewright.targets.cpu.machine import CACHE_LINE
 from tilewright.targets.cpu.nests import Sink, State
 from tilewright.targets.cpu.peeling import Cursor, LoopPart, Window
 from tilewright.targets.cpu.tiles import Tiles
+from tilewright.targets.cpu.vectors import VectorEmitter
 
 _LARGEST = 256 << 10  # bytes of one access; more would not stay in the second-level cache
 _LINES_PER_PIECE = 4
@@ -62,6 +63,29 @@ class Stream(Sink):
 
     def window(self) -> Window:
         return Window(self.tiles.out.i64(0))
+
+
+class Pacer:
+    """Spreads the pieces of some streams evenly over a number of steps."""
+
+    def __init__(self, out: VectorEmitter, streams: Sequence[Stream], steps: int) -> None:
+        self.out, self.streams = out, streams
+        self.quota = -(-sum(stream.pieces for stream in streams) // steps)
+        self.fetched = out.alloca("i64")
+
+    def start(self) -> None:
+        if self.streams:
+            self.out.store(self.out.i64(0), self.fetched, 8)
+
+    def step(self) -> None:
+        out = self.out
+        if not self.streams:
+            return
+        first = out.load("i64", self.fetched, 8)
+        out.store(first + self.quota, self.fetched, 8)
+        for stream in self.streams:
+            out.each(out.smin(first + self.quota, stream.pieces), stream.fetch_piece, out.smax(first, 0))
+            first -= stream.pieces
 
 
 class Prefetcher:

@@ -12,12 +12,14 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir import Effect, Op, Value
 from tilewright.llvm.emitter import Reg
 from tilewright.targets.cpu.atomics import Update
+from tilewright.targets.cpu.buffers import Buffer
 from tilewright.targets.cpu.combining import CombiningUpdate
 from tilewright.targets.cpu.dot import Product
 from tilewright.targets.cpu.foresight import present
 from tilewright.targets.cpu.fusion import Fusion, Reads
-from tilewright.targets.cpu.layouts import Hold
+from tilewright.targets.cpu.layouts import Hold, Pack, WordDot
 from tilewright.targets.cpu.nests import Nest
+from tilewright.targets.cpu.packing import Packer
 from tilewright.targets.cpu.padding import Padding
 from tilewright.targets.cpu.peeling import Cursor
 from tilewright.targets.cpu.plan import is_pointwise
@@ -26,6 +28,7 @@ from tilewright.targets.cpu.prefetch import Stream
 from tilewright.targets.cpu.reductions import Count, ReduceAcross, ReduceAlong
 from tilewright.targets.cpu.scans import scan
 from tilewright.targets.cpu.sinks import Fill, Turn, Write
+from tilewright.targets.cpu.word_dot import WordProduct
 
 _BEYOND_CACHES = 32 << 20  # bytes
 _SHORTEST_BYPASS = 1024  # bytes in a row
@@ -74,7 +77,7 @@ class TileOps:
             sink = (ReduceAlong if axis == op.axis else ReduceAcross)(tiles, op, buffers)
             fusion.add(sink, shape, axis, reads, op.results)
             tiles.buffers.update(zip(op.results, buffers, strict=False))
-        elif (is_pointwise(op) and op.result.shape) or (isinstance(op, Hold) and op.source_axis == op.layout.axis):
+        elif (is_pointwise(op) and op.result.shape) or (type(op) is Hold and op.source_axis == op.layout.axis):
             if op.effects & Effect.ORDER:
                 fusion.flush()
             buffer = fusion.buffer_for(op.result, reads)
@@ -110,12 +113,10 @@ class TileOps:
             buffers = [fusion.buffer_for(op.result, reads if isinstance(op, ir.Dot) else None)]
         match op:
             case ir.Dot():
-                with out.scope():
-                    limits = [self._greatest(limit) for limit in self.padding.limits(op)]
-                    product = Product(tiles, op, buffers[0], limits, streams)
-                    product.emit()
-                self.kernel.remark(op, "dot", product.summary())
-                fusion.work += op.result.type.numel * op.a.shape[-1] // (2 * lanes)
+                self._dot(op, buffers[0], streams)
+            case Pack():
+                Packer(tiles, op, buffers[0]).emit()
+                fusion.work += op.result.type.numel // 4
             case Hold():
                 shape, axis = op.x.shape, op.layout.axis
                 size = math.gcd(shape[axis], shape[op.source_axis], max(lanes * 4 // max(op.x.element.size, 4), 4))
@@ -150,6 +151,18 @@ class TileOps:
                 raise UnsupportedError(f"the CPU cannot run `{op.mnemonic}` on tiles", op.span)
         for result, buffer in zip(op.results, buffers, strict=False):
             tiles.buffers[result], buffer.padding = buffer, None
+
+    def _dot(self, op: ir.Dot, result: Buffer, streams: Sequence[Stream]) -> None:
+        product: Product | WordProduct
+        with self.out.scope():
+            limits = [self._greatest(limit) for limit in self.padding.limits(op)]
+            if isinstance(op, WordDot):
+                product = WordProduct(self.fusion, op, result, limits, streams)
+            else:
+                product = Product(self.tiles, op, result, limits, streams)
+            product.emit()
+        self.kernel.remark(op, "dot", product.summary())
+        self.fusion.work += product.cycles
 
     def _greatest(self, bounds: Iterable[Value] | None) -> Reg | None:
         if bounds is None:
