@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="tilewright-profile",
         help="for report.html and trace.json (default: %(default)s)",
     )
+    parser.add_argument(
+        "--timeline", action="store_true", help="on an NVIDIA GPU, also record what the warps of each kernel wait for"
+    )
     run_command.add_arguments(parser)
 
 
@@ -40,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise TilewrightError(f"cannot make the folder {args.out}: {error.strerror}") from None
-    with Recorder().recording() as recorder:
+    with Recorder(args.timeline).recording() as recorder:
         try:
             status = run_command.run(args)
         except SystemExit as request:
@@ -59,6 +62,11 @@ def run(args: argparse.Namespace) -> int:
     _print_kernels(console, profile)
     for own in profile.kernels:
         _print_lines(console, own)
+        _print_waits(console, own)
+    if profile.unsampled:
+        console.print(Text(f"no time by line on the GPU: {profile.unsampled}"), soft_wrap=True)
+    if args.timeline and not any(own.timeline for own in profile.kernels):
+        console.print("no timeline: no kernel on an NVIDIA GPU waited for buffers, tensor cores or other warps")
     title = " ".join([*(args.module or ()), *args.script])
     for name, text in ("report.html", report_of(profile, title)), ("trace.json", trace_of(profile)):
         (folder / name).write_text(text, "utf-8", "backslashreplace")
@@ -93,4 +101,18 @@ def _print_lines(console: Console, own: KernelProfile) -> None:
         for loss in losses:
             if loss.line == line:
                 console.print(Text(f"        ! {loss}", "red"), soft_wrap=True)
+    console.print()
+
+
+def _print_waits(console: Console, own: KernelProfile) -> None:
+    if not (own.costs and own.timeline):
+        return
+    console.print(Text.assemble((own.kernel.src.name, "bold"), (f" {own.constants}", "dim"), ": waits"), soft_wrap=True)
+    for role, shares in own.timeline.shares().items():
+        console.print(Text.assemble((f"{sum(shares.values()):>6.0%}", "cyan"), f"  of a {role or 'warp'}'s time"))
+        for site, share in shares.items():
+            if share >= SHOWN_SHARE:
+                console.print(
+                    Text.assemble((f"{share:>12.0%}", "cyan"), f"  for {site.awaited}  ", (site.place, "dim"))
+                )
     console.print()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import os
 import re
 from typing import NamedTuple
@@ -21,8 +22,10 @@ class Instruction(NamedTuple):
     opcode: str  # such as "LDG.E.128"
     line: Line | None
     live_registers: int
+    offset: int
 
 
+@functools.lru_cache(maxsize=1)  # a profile asks twice
 def instructions_of(cubin: bytes) -> list[Instruction]:
     """nvdisasm gives lines or live ranges, and never both at once."""
     ranges = disassemble(cubin, "--life-range-mode", "count")
@@ -32,10 +35,11 @@ def instructions_of(cubin: bytes) -> list[Instruction]:
     for text in disassemble(cubin, "--print-line-info").splitlines():
         if place := _PLACE.search(text):
             line = os.fsdecode(codecs.escape_decode(place[1].encode())[0]), int(place[2])
+            line = line if line[1] else None
         elif text.removesuffix(":") in callers:
             line = callers[text.removesuffix(":")]
         elif (found := _INSTRUCTION.search(text)) and found[2] != "NOP":
-            instructions.append(Instruction(found[2], line, live.get(found[1], 0)))
+            instructions.append(Instruction(found[2], line, live.get(found[1], 0), int(found[1], 16)))
             if called := _CALL.search(text):
                 callers.setdefault(called[1], line)
     return instructions

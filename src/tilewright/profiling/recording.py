@@ -11,7 +11,9 @@ from collections.abc import Iterator
 
 from tilewright import ir
 from tilewright.costs.workload import Workload, workload_of
+from tilewright.profiling.gpu_sampling import GpuSampler
 from tilewright.profiling.sampling import Sampler
+from tilewright.profiling.timeline import Timeline, can_mark
 from tilewright.runtime import CompiledKernel, compiler
 from tilewright.runtime.devices.protocol import Device, Grid, Launch, Program, Timer
 from tilewright.runtime.hooks import Launched, LaunchMetadata, watching_launches
@@ -28,13 +30,16 @@ class Record:
     lane: str  # the thread or stream
     start: float  # seconds into the run at which the host made the launch
     workload: Workload | None
+    timeline: Timeline | None = None
     seconds: float = 0
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, timelines: bool = False) -> None:
+        """With `timelines`, each kernel's first launch on an NVIDIA GPU also records its waits."""
         self.records: list[Record] = []
-        self.sampler, self.seconds = Sampler(), 0.0
+        self.sampler, self.gpu_sampler, self.seconds = Sampler(), GpuSampler(), 0.0
+        self._wants_timelines, self._marked = timelines, set[CompiledKernel]()
         self._start = time.perf_counter()
         self._timers: dict[tuple[Device, int, int], tuple[Timer, list[Record]]] = {}
         self._boxed = functools.cache(lambda kernel: compiler.with_boxes(kernel.src, kernel.settings))
@@ -47,8 +52,11 @@ class Recorder:
                 yield self
         finally:
             self.seconds = time.perf_counter() - self._start
-            for timer, pending in self._timers.values():
-                _collect(timer, pending)
+            try:
+                for timer, pending in self._timers.values():
+                    _collect(timer, pending)
+            finally:
+                self.gpu_sampler.stop()
             self._timers.clear()
 
     def _take_over(self, metadata: LaunchMetadata) -> None:
@@ -66,13 +74,23 @@ class Recorder:
             self._timers[key] = device.timer(launch.stream), []
         timer, pending = self._timers[key]
         lane = threading.current_thread().name if device.target == "cpu" else f"{device.place}, stream {launch.stream}"
+        self.gpu_sampler.watch(device)
+        if timeline := self._timeline(kernel, device, launch):
+            program, launch = timeline.program, timeline.launch
         workload, start = self._workload(launched), program.bound(launch)
-        record = Record(kernel, device, grid, lane, time.perf_counter() - self._start, workload)
+        record = Record(kernel, device, grid, lane, time.perf_counter() - self._start, workload, timeline)
         timer.sample(lambda: start(launch.stream))
         self.records.append(record)
         pending.append(record)
         if len(pending) >= MOST_PENDING:
             _collect(timer, pending)
+            self.gpu_sampler.fetch()
+
+    def _timeline(self, kernel: CompiledKernel, device: Device, launch: Launch) -> Timeline | None:
+        if not self._wants_timelines or kernel in self._marked or not can_mark(kernel, device):
+            return None
+        self._marked.add(kernel)
+        return Timeline(kernel, device, launch)
 
     def _workload(self, launched: Launched) -> Workload | None:
         known, pairs = (

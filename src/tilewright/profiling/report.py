@@ -10,10 +10,13 @@ from pathlib import Path
 
 from tilewright.costs.listing import cells_of, source_lines
 from tilewright.profiling.summary import KernelProfile, Profile, Roofline
+from tilewright.profiling.timeline import Timeline
 
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 760, 300, 50, 20, 44  # of the chart, in its own units
 LABEL_WIDTH, LABEL_HEIGHT = 140, 14
 OCTAVES = 6  # on each side of the ridge
+ROW_HEIGHT, NAME_WIDTH = 22, 120  # of a timeline
+MOST_WAITS = 100  # of a warp, in a timeline. The trace has the rest
 LOWEST_SHARE, HIGHEST_SHARE = 2.0**-8, 2.0
 
 
@@ -29,6 +32,8 @@ def report_of(profile: Profile, title: str) -> str:
     ]
     for number, own in enumerate(profile.kernels):
         parts += _listing(own, number)
+        if own.costs and own.timeline:
+            parts += _timeline(own.timeline)
     return "\n".join(parts) + "\n"
 
 
@@ -122,3 +127,28 @@ def _listing(own: KernelProfile, number: int) -> Iterator[str]:
         for note in notes[line]:
             yield f'<tr>{blanks}<td class="text loss">{escape(note)}</td></tr>'
     yield "</table></div>"
+
+
+def _timeline(timeline: Timeline) -> Iterator[str]:
+    """Of the first warp of each warpgroup: its others do much the same."""
+    warps = list({warp.number // 4: warp for warp in reversed(timeline.warps)}.values())[::-1]
+    cycles = min((warp.waits[MOST_WAITS].start for warp in warps if warp.waits[MOST_WAITS:]), default=0)
+    cycles = cycles or max(warp.end for warp in warps)
+    scale = (WIDTH - NAME_WIDTH) / cycles
+
+    def bar(row: int, first: int, last: int, kind: str, tip: str) -> str:
+        box = f'x="{NAME_WIDTH + first * scale:.1f}" width="{(min(last, cycles) - first) * scale:.1f}"'
+        box += f' y="{row * ROW_HEIGHT}" height="{ROW_HEIGHT - 4}"'
+        return f'<rect class="{kind.replace(" ", "-")}" {box}><title>{escape(tip)}</title></rect>'
+
+    kinds = dict.fromkeys(wait.site.awaited for warp in warps for wait in warp.waits if wait.start < cycles)
+    keys = ", ".join(f'<span class="{kind.replace(" ", "-")}">&#9632;</span> {kind}' for kind in kinds)
+    yield f"<p>The first {cycles:,} cycles of one block, and its waits for {keys}.</p>"
+    yield f'<svg class="timeline" viewBox="0 0 {WIDTH} {len(warps) * ROW_HEIGHT}" role="img" aria-label="Timeline">'
+    for row, warp in enumerate(warps):
+        yield f'<text y="{row * ROW_HEIGHT + 13}">{warp.name}</text>'
+        yield bar(row, min(warp.start, cycles), warp.end, "working", warp.name)
+        for site, first, last in warp.waits:
+            if first < cycles:
+                yield bar(row, first, last, site.awaited, f"{last - first:,} cycles for {site.awaited} {site.place}")
+    yield "</svg>"

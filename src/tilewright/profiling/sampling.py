@@ -71,7 +71,7 @@ class Sampler:
 
     def by_line(self, kernel: CompiledKernel, device: Device) -> collections.Counter[Line]:
         counts: collections.Counter[Line] = collections.Counter()
-        if device.target != "cpu" or kernel.options.check_bounds:
+        if kernel.options.check_bounds:
             return counts
         code = signals.code_of(kernel.program(device), kernel.binary)
         offsets = self._samples[(self._samples >= code.start) & (self._samples < code.stop)] - code.start

@@ -16,6 +16,7 @@ from tilewright.errors import OutOfResources, UnsupportedError
 from tilewright.frontend import Parameter
 from tilewright.profiling.recording import Record, Recorder
 from tilewright.profiling.roofline import Roofs
+from tilewright.profiling.timeline import Timeline
 from tilewright.runtime import CompiledKernel
 from tilewright.runtime.devices.protocol import Device
 
@@ -55,6 +56,10 @@ class KernelProfile:
         return sum(record.seconds for record in self.records)
 
     @property
+    def timeline(self) -> Timeline | None:
+        return next((record.timeline for record in self.records if record.timeline and record.timeline.warps), None)
+
+    @property
     def constants(self) -> str:
         arguments = self.kernel.src.arguments.items()
         declared = {param.name for param in self.kernel.src.fn.params if param.is_constexpr}
@@ -72,6 +77,7 @@ class Profile:
     kernels: list[KernelProfile]  # the slowest first
     records: list[Record]
     seconds: float  # of the whole run
+    unsampled: str = ""  # why a GPU's lines have no times
 
     HEADINGS = "launches", "total", "share", "median", "bytes/s", "flop/s", "of roofline"
 
@@ -105,7 +111,10 @@ def summarise(recorder: Recorder) -> Profile:
     profile = Profile(sorted(kernels, key=lambda each: -each.seconds), recorder.records, recorder.seconds)
     for own in profile.kernels[:MOST_DETAILED]:
         if own.seconds >= DETAILED_SHARE * profile.kernel_seconds:
-            own.samples, own.costs = recorder.sampler.by_line(own.kernel, own.records[0].device), costs_of(own.kernel)
+            device, own.costs = own.records[0].device, costs_of(own.kernel)
+            sampler = recorder.sampler if device.target == "cpu" else recorder.gpu_sampler
+            own.samples = sampler.by_line(own.kernel, device)
+    profile.unsampled = recorder.gpu_sampler.problem
     return profile
 
 
