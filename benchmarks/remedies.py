@@ -3,10 +3,11 @@
 
     python benchmarks/remedies.py [--device cuda] [KIND ...]
 
-The line that `explain` must name ends in `# slow`.
+The line that `explain` must name ends in `# slow`. The two take turns, and medians count.
 """
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -89,19 +90,18 @@ def fenced_product(a: Tile, b: Tile, c: Tile, n: Tile, ROWS: tl.constexpr, FENCE
     k = tl.arange(0, 32)
     sums = tl.zeros((ROWS, 64), tl.float32)
     for start in range(0, n, 32):
-        sums += tl.dot(tl.load(a + i * n + start + k[None, :]), tl.load(b + (start + k[:, None]) * n + j))
-        if FENCED:
-            tl.debug_barrier()  # slow
+        right = tl.load(b + (start + k[:, None]) * n + j, volatile=FENCED)  # slow
+        sums += tl.dot(tl.load(a + i * n + start + k[None, :]), right)
     tl.store(c + i * n + j, sums)
 
 
 @tw.jit
-def row_sums(x: Tile, out: Tile, n: Tile, ONCE: tl.constexpr) -> None:
-    j = tl.arange(0, 256)
-    sums = tl.zeros((256,), tl.float32) if ONCE else 0.0
-    for start in range(0, n, 256):
-        values = tl.load(x + tl.program_id(0) * n + start + j)
-        sums += values if ONCE else tl.sum(values)  # slow
+def series(x: Tile, out: Tile, n: Tile, ONCE: tl.constexpr) -> None:
+    j, shift = tl.arange(0, 1024), tl.load(x + tl.program_id(0))
+    sums = tl.zeros((1024,), tl.float32) if ONCE else 0.0
+    for start in range(0, n, 1024):
+        terms = 1 / (1 + start + j + shift)
+        sums += terms if ONCE else tl.sum(terms)  # slow
     tl.store(out + tl.program_id(0), tl.sum(sums) if ONCE else sums)
 
 
@@ -188,7 +188,7 @@ CASES = {
         fenced_product, HALVES * 3 + "i32:16", {"ROWS": 64, "FENCED": True}, {"ROWS": 64, "FENCED": False},
         tiles, (SIDE,),
     ),
-    "reduction": Case(row_sums, FLOATS * 2 + "i32:16", {"ONCE": False}, {"ONCE": True}, lambda _: (SIDE,), (SIDE,)),
+    "reduction": Case(series, FLOATS * 2 + "i32:16", {"ONCE": False}, {"ONCE": True}, lambda _: (SIDE,), (1 << 16,)),
     "division": Case(remainders, "*i32:16,i32", {"FIXED": 0}, {"FIXED": 1000}, lambda _: (SIDE**2 // 1024,), (1000,)),
     "maths": Case(squash, FLOATS + "*fp32:16", {"QUICK": False}, {"QUICK": True}, lambda _: (SIDE**2 // 1024,)),
     "maths, correctly rounded": Case(
@@ -203,6 +203,7 @@ CASES = {
 
 def main() -> None:
     import torch
+    from run import race
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
@@ -213,10 +214,11 @@ def main() -> None:
         case = CASES[kind]
         pointers = [types[entry] for entry in case.signature.split(",") if entry in types]
         arguments = [torch.rand(SIDE**2, device=args.device).to(dtype) for dtype in pointers] + list(case.numbers)
-        slow, quick = (
-            tw.testing.do_bench(lambda: case.kernel[case.grid](*arguments, **settings))  # noqa: B023
-            for settings in (case.slow, case.quick)
-        )
+        launch = functools.partial(case.kernel[case.grid], *arguments)
+        both = {"slow": functools.partial(launch, **case.slow), "quick": functools.partial(launch, **case.quick)}
+        for compile_first in both.values():
+            compile_first()
+        slow, quick = (1e3 * seconds for seconds in race(both, args.device, 21).values())
         print(f"{kind:26} {slow:9.3f} ms, and {quick:9.3f} ms with the remedy: {slow / quick:5.2f} times as fast")
 
 

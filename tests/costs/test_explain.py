@@ -72,16 +72,17 @@ def test_a_stalled_pipeline_is_blamed_on_its_fence_but_not_on_a_spin_loop(how, c
 @tw.jit
 def running_peak(x, out, n, HOW: tl.constexpr):
     peak = -float("inf")
-    for start in range(0, n, 256):
-        peak = tl.maximum(peak, tl.max(tl.load(x + start + tl.arange(0, 256))))
+    for start in range(0, n, 1024):
+        i = start + tl.arange(0, 1024)
+        peak = tl.maximum(peak, tl.max(tl.load(x + i) if HOW == "loaded" else tl.exp2(i * 0.001)))
         if HOW == "each":
             tl.store(out + start, peak)
     tl.store(out, peak)
 
 
 @needs_sass
-@pytest.mark.parametrize("how, kinds", [("last", ["reduction"]), ("each", [])])
-def test_a_reduction_is_a_loss_only_if_it_can_leave_its_loop(how, kinds):
+@pytest.mark.parametrize("how, kinds", [("last", ["reduction"]), ("each", []), ("loaded", [])])
+def test_a_reduction_is_a_loss_only_if_it_can_leave_its_loop_and_memory_does_not_hide_it(how, kinds):
     assert [kind for kind, _ in losses_of(running_peak, "*fp32:16,*fp32:16,i32:16", how)] == kinds
 
 

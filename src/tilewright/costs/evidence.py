@@ -31,6 +31,7 @@ class Evidence:
     binary: Binary
     walk: Walk  # empty unless the target is NVIDIA's
     instructions: list[Instruction]  # empty without nvdisasm too
+    saturates_memory: bool  # as predicted, with enough programs to hide what each waits for
 
     @functools.cached_property
     def axis_info(self) -> AxisInfoAnalysis:

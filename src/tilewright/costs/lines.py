@@ -61,10 +61,13 @@ def costs_of(kernel: CompiledKernel, launched: Launched | None = None) -> Kernel
         costs.sectors = math.ceil(costs.bytes * (_waste(walk, line, "global") or 1) / requests.SECTOR_BYTES)
         costs.bank_ways = _waste(walk, line, "shared")
 
-    found = losses.find(Evidence(boxed, binary, walk, instructions))
     workload = launched and workload_of(boxed, launched)
-    prediction = model.predict(binary, math.prod(launched.grid) if launched else 0, workload)
-    return KernelCosts(dict(lines), found, model.occupancy_of(binary), prediction)
+    programs, occupancy = math.prod(launched.grid) if launched else 0, model.occupancy_of(binary)
+    prediction = model.predict(binary, programs, workload)
+    is_sparse = occupancy is not None and 0 < programs < occupancy.blocks * model.CARD_MULTIPROCESSORS / 2
+    saturates_memory = prediction is not None and prediction.bound == "global memory" and not is_sparse
+    found = losses.find(Evidence(boxed, binary, walk, instructions, saturates_memory))
+    return KernelCosts(dict(lines), found, occupancy, prediction)
 
 
 def _arguments(kernel: ir.Kernel, launched: Launched | None) -> list[int]:
@@ -81,7 +84,7 @@ def _arguments(kernel: ir.Kernel, launched: Launched | None) -> list[int]:
 
 def _add_instructions(lines: dict[Line, LineCosts], instructions: list[Instruction], start: Line) -> None:
     for instruction in instructions:
-        costs = lines[instruction.line if instruction.line and instruction.line[1] else start]
+        costs = lines[instruction.line or start]
         costs.instructions += 1
         costs.live_registers = max(costs.live_registers, instruction.live_registers)
         costs.spills += instruction.opcode.startswith(("STL", "LDL"))

@@ -48,6 +48,8 @@ def _waits_for_operands(evidence: Evidence, loop: ir.For) -> bool:
 
 def repeated_reductions(evidence: Evidence) -> Iterator[Loss]:
     """`total += tl.sum(x)` in a loop, where nothing else in the loop reads either."""
+    if evidence.saturates_memory:
+        return
     for line, op in evidence.ops:
         loop = evidence.loops.get(op)
         if not isinstance(op, ir.Reduce) or not isinstance(loop, ir.For) or not _is_only_accumulated(op, loop):
