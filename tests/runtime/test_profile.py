@@ -144,3 +144,4 @@ def test_bounds_are_checked_through_the_driver(cuda, monkeypatch):
     assert (given[2].host == np.arange(5).repeat(16)[:, None] * 7).all()
     with pytest.raises(KernelError, match=r"load of lengths\[5\], where only 0 to 4 exist"):
         lower_product[(6,)](*given, check_bounds=True)
+    lower_product[(5,)](*given, check_bounds=True)  # the fault does not stay in the report

@@ -38,6 +38,7 @@ class BoundsCheckedProgram(Program):
         self.program = device.load(kernel.binary, [*self.interface.params, *added])
         self.handle, self.registers = self.program.handle, self.program.registers
         self.spill_bytes = self.program.spill_bytes
+        self._clean_reports: list[Array] = []  # that are all zeros, and not in use
 
     def launch(self, launch: Launch) -> None:
         if self.home.is_capturing(launch.stream):
@@ -57,16 +58,22 @@ class BoundsCheckedProgram(Program):
 
     def _run(self, launch: Launch) -> list[int]:
         words = np.zeros(len(self.checks.sites) + 1, np.int64)  # never empty
-        owner, address = self.home.allocate(words.nbytes)
-        report = Array(None, address, dtypes.int64, self.home.place, address, address + words.nbytes)
+        report = self._clean_report(words, launch.stream)
         ends = [end for array in launch.arrays.values() for end in _ends(array)]
-        values, arrays = [*launch.values, *ends, address], {**launch.arrays, _REPORT: report}
-        self.home.copy(address, words.ctypes.data, words.nbytes, launch.stream)
+        values, arrays = [*launch.values, *ends, report.address], {**launch.arrays, _REPORT: report}
         self.program.launch(launch._replace(values=values, arrays=arrays))
-        self.home.copy(words.ctypes.data, address, words.nbytes, launch.stream)
+        self.home.copy(words.ctypes.data, report.address, words.nbytes, launch.stream)
         self.home.synchronize()
-        del owner
+        if not words.any():
+            self._clean_reports.append(report)
         return words[:-1].tolist()
+
+    def _clean_report(self, zeros: np.ndarray, stream: int) -> Array:
+        with contextlib.suppress(IndexError):
+            return self._clean_reports.pop()
+        owner, address = self.home.allocate(zeros.nbytes)
+        self.home.copy(address, zeros.ctypes.data, zeros.nbytes, stream)
+        return Array(owner, address, dtypes.int64, self.home.place, address, address + zeros.nbytes)
 
     @contextlib.contextmanager
     def _taken_back(self, stream: int, arrays: dict[int, tuple[str, Array]]) -> Iterator[None]:
