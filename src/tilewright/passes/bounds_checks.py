@@ -8,7 +8,7 @@ The kernel gains parameters: for each pointer, the byte offsets at which its sto
                                         x = load(box with no rows if bad)
 
 The checks come after boxes are recovered. A regular box needs only its two extreme corners tested, in scalar
-arithmetic, and keeps its wide accesses. Only gathers and irregular masks are tested element by element.
+arithmetic, and keeps its wide accesses. So do gathered rows, of which each has its two ends tested.
 """
 
 from __future__ import annotations
@@ -78,8 +78,7 @@ def _new_parameter(kernel: ir.Kernel, element: ir.Element, name: str, facts: ir.
 
 
 def _guard(build: ir.Builder, op: Any, storages: list[_Storage], word: Value) -> None:
-    is_regular = isinstance(op, ir.BoxAccess) and not op.pointer.shape and (op.mask is None or not op.mask.shape)
-    first, last, live = _corners(build, op) if is_regular else _elements(build, op)
+    first, last, live = _ends(build, op)
     size, shape = op.pointer.pointee.size, first.shape
 
     def offset(address: Value, storage: _Storage) -> Value:
@@ -96,7 +95,7 @@ def _guard(build: ir.Builder, op: Any, storages: list[_Storage], word: Value) ->
     stray = offset(build.select(is_before(storages[0]), first, last), storages[0])
     encoded = build.binary("or", build.binary("shl", stray, 1), 1)
     build.emit(ir.Store(build.broadcast(word, shape), encoded, bad))
-    if is_regular:
+    if isinstance(op, ir.BoxAccess) and not shape:
         rows = op.upper[0] or build.const(op.shape[0], i32)
         op.upper = (build.select(bad, build.const(0, i32), rows), *op.upper[1:])
     else:
@@ -108,32 +107,24 @@ def _all(build: ir.Builder, conditions: list[Value]) -> Value:
     return functools.reduce(functools.partial(build.binary, "and"), conditions)
 
 
-def _corners(build: ir.Builder, box: ir.BoxAccess) -> tuple[Value, Value, list[Value]]:
-    """The lowest and highest addresses of a regular box, and the conditions under which it has any."""
-    first = last = build(ir.Bitcast(box.pointer, i64))
-    live = [box.mask or build.const(1, i1)]
-    for extent, stride, lower, upper in zip(box.shape, box.strides, box.lower, box.upper, strict=True):
-        lower, upper = lower or build.const(0, i32), upper or build.const(extent, i32)
-        live.append(build.compare("lt", lower, upper))
-        if stride is not None:
-            step = build.binary("mul", stride, box.pointer.pointee.size)
-            ends = [build.binary("mul", build.cast(at, i64), step) for at in (lower, build.binary("sub", upper, 1))]
-            first = build.binary("add", first, build.binary("min", *ends))
-            last = build.binary("add", last, build.binary("max", *ends))
-    return first, last, live
-
-
-def _elements(build: ir.Builder, op: Any) -> tuple[Value, Value, list[Value]]:
-    """As `_corners`, for each element by itself."""
-    shape = op.shape if isinstance(op, ir.BoxAccess) else op.pointer.shape
-    address = build.broadcast(build(ir.Bitcast(op.pointer, i64)), shape)
-    live = [build.broadcast(op.mask, shape)] if op.mask else []
-    for axis in range(len(shape)) if isinstance(op, ir.BoxAccess) else ():
-        index = build.broadcast(build.indices(shape, axis), shape)
+def _ends(build: ir.Builder, op: Any) -> tuple[Value, Value, list[Value]]:
+    """The lowest and highest address of each regular part of an access, and the conditions under which it has any."""
+    parts = [op.pointer.shape, op.mask.shape if op.mask else ()]
+    shape = tuple(map(max, zip(*filter(None, parts), strict=True)))
+    first = last = build.broadcast(build(ir.Bitcast(op.pointer, i64)), shape)
+    live = [build.broadcast(op.mask or build.const(1, i1), shape)]
+    for axis, extent in enumerate(op.shape if isinstance(op, ir.BoxAccess) else ()):
+        lower = build.broadcast(op.lower[axis] or build.const(0, i32), shape)
+        upper = build.broadcast(op.upper[axis] or build.const(extent, i32), shape)
+        if shape and shape[axis] > 1:
+            ends = [build.broadcast(build.indices(shape, axis), shape)] * 2
+            live += [build.compare("ge", ends[0], lower), build.compare("lt", ends[0], upper)]
+        else:
+            ends = [lower, build.binary("sub", upper, 1)]
+            live.append(build.compare("lt", lower, upper))
         if stride := op.strides[axis]:
             step = build.broadcast(build.binary("mul", stride, op.pointer.pointee.size), shape)
-            address = build.binary("add", address, build.binary("mul", build.cast(index, i64), step))
-        for comparison, bound in (("ge", op.lower[axis]), ("lt", op.upper[axis])):
-            if bound:
-                live.append(build.compare(comparison, index, build.broadcast(bound, shape)))
-    return address, address, live
+            moves = [build.binary("mul", build.cast(end, i64), step) for end in ends]
+            first = build.binary("add", first, build.binary("min", *moves))
+            last = build.binary("add", last, build.binary("max", *moves))
+    return first, last, live
