@@ -57,6 +57,13 @@ def worst_conflict(layout, shared, width):
     return max(sum(word % 32 == bank for word in words) for words in groups for bank in range(32))
 
 
+def access_width(layout, shared):
+    held, width = {shared.offset(bit) for bit in bits_in(layout.register_mask)}, shared.unit
+    while width < 16 and width in held:
+        width *= 2
+    return width
+
+
 @pytest.mark.parametrize("unit", [1, 2, 4, 8])
 def test_an_exchange_keeps_elements_apart_and_banks_too(unit):
     for seed in range(40):
@@ -65,6 +72,11 @@ def test_an_exchange_keeps_elements_apart_and_banks_too(unit):
         one_round = [index for index in range(4096) if not index & sum(exchange.rounds)]
         assert len({exchange.shared.offset(index) for index in one_round}) == len(one_round)
         assert exchange.shared.size == len(one_round) * unit
-        width = min(unit << (source.register_mask & target.register_mask).bit_count(), 16)
-        if width >= 4:
-            assert worst_conflict(source, exchange.shared, width) == worst_conflict(target, exchange.shared, width) == 1
+        common = min(unit << (source.register_mask & target.register_mask).bit_count(), 16)
+        widths = [access_width(layout, exchange.shared) for layout in (source, target)]
+        assert min(widths) >= common or sorted(widths) == [4, 16]  # the rows of ldmatrix and stmatrix
+        if min(widths) >= 4:
+            assert [worst_conflict(x, exchange.shared, n) for x, n in zip((source, target), widths, strict=True)] == [
+                1,
+                1,
+            ]

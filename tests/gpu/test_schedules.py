@@ -39,8 +39,10 @@ def product(a, b, c, rows, counts, M, N, K, STYLE: tl.constexpr):
         x = tl.load(left, mask=k[None, :] < K - done, other=1.0 if STYLE == "filled" else 0.0)
         total = tl.dot(x, tl.load(b + (done + k)[:, None] * N + n[None, :], mask=n[None, :] < N), total)
         left += 64
-        if STYLE == "fenced":
+        if STYLE == "fenced" or STYLE == "idly fenced":
             tl.debug_barrier()
+    if STYLE == "fenced":
+        tl.store(counts, 1)
     if STYLE == "wrapped and summed":
         total += tl.sum(total, 0)[None, :]
     if STYLE == "locked":
@@ -53,7 +55,7 @@ def plan_product(style, size=4096, **options):
     return planned(product, *arrays(3), *arrays(2, np.int32), 1000, size, size, style, **options)
 
 
-@pytest.mark.parametrize("style", ["plain", "wrapped"])
+@pytest.mark.parametrize("style", ["plain", "wrapped", "idly fenced"])
 @pytest.mark.parametrize("size", [4096, 7000])
 def test_pointers_and_masks_become_tma_and_a_persistent_producer(style, size):
     compiled, _ = plan_product(style, size, schedule=PRODUCER)
@@ -78,6 +80,12 @@ def test_pointers_and_masks_become_tma_and_a_persistent_producer(style, size):
 def test_what_is_declined_says_why(style, schedule, reason):
     compiled, _ = plan_product(style, schedule=schedule)
     assert any(reason in remark.text and remark.declined and remark.span for remark in compiled.remarks)
+
+
+def test_programs_that_differ_in_length_form_no_cluster():
+    """The block with the longer loop would wait for ever for its peer to release a slot."""
+    with pytest.raises(ScheduleError, match="must move in step"):
+        plan_product("uneven", schedule="warp_specialize=yes order=persistent cluster=2")
 
 
 def test_odd_strides_get_no_tma():

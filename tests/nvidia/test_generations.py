@@ -44,6 +44,8 @@ def generation(request, monkeypatch):
 
 def check(compiled, generation):
     ptx = compiled.asm["ptx"]
+    if ".minnctapersm" not in ptx:  # left to itself, ptxas may spill a few words on purpose, to fit one more block
+        ptx = re.sub(r"^\.maxntid.*", r"\g<0>\n.minnctapersm 1", ptx, flags=re.M)
     assembled = assemble(ptx, architecture(generation))
     if not assembled.cubin:
         pytest.skip(f"this ptxas does not know {generation}")

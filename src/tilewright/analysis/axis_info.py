@@ -89,7 +89,7 @@ class AxisInfoAnalysis:
                 self._visit(op.otherwise)
                 for result, a, b in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
                     self._known[result] = self._either(self.of(a), b)
-            elif op.blocks and not op.results:
+            elif op.blocks and not isinstance(op, ir.Combining):
                 self._visit(*op.blocks)
             elif len(op.results) == 1 and (found := self._of_result(op)):
                 self._known[op.result] = tuple(found)

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis.polynomial import Polynomial, Polynomials, add, multiply
+from tilewright.analysis.ranges import Ranges
 from tilewright.ir import Value
+
+
+def most_iterations(loop: ir.For, ranges: Ranges) -> float:
+    """Of a loop that counts up."""
+    step = ranges.of(loop.step)[0]
+    if step <= 0:
+        return math.inf
+    return max(math.ceil((ranges.of(loop.stop)[1] - ranges.of(loop.start)[0]) / step), 0)
 
 
 class Progression(NamedTuple):

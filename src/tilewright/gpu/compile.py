@@ -13,10 +13,12 @@ from tilewright.gpu.ir.plan import Plan
 from tilewright.gpu.memory.tensor_memory import TensorMemoryFull
 from tilewright.gpu.schedule import cost, forcing
 from tilewright.gpu.schedule.candidates import alternatives, candidates, with_more_registers
+from tilewright.gpu.schedule.traits import traits_of
 from tilewright.gpu.stages import Planned, apply_schedule
 from tilewright.gpu.target import GpuTarget
 from tilewright.gpu.transform.atomics import relax_accumulations
 from tilewright.gpu.transform.block_scaling import use_block_scaling, widen_instead
+from tilewright.gpu.transform.idle_barriers import remove_idle_barriers
 from tilewright.passes import run_pass
 from tilewright.passes.boxes import recover_boxes
 from tilewright.schedule import Schedule
@@ -58,7 +60,7 @@ def compile_best(
         except ScheduleError as refusal:  # an instruction alone needs more registers than a thread gets
             refusals[plan.schedule], is_starved = refusal, True
         else:
-            emitted.append(_Weighed(cost.predict(cost.as_assembled(work, binary), target), planned, binary))
+            emitted.append(_Weighed(cost.expected(cost.as_assembled(work, binary), target), planned, binary))
             emitted.sort(key=lambda each: each.cycles)
             is_starved = (binary.spill_bytes or 0) > TOLERATED_SPILL or binary.is_serialized
         relieved = with_more_registers(boxed, plan.schedule, options) if is_starved else None
@@ -80,6 +82,7 @@ def _plan_for_first(
     use_block_scaling(boxed, target.with_mma(forced.mma), forced.warps or options.num_warps)
     run_pass(recover_boxes, boxed)
     run_pass(relax_accumulations, boxed)
+    run_pass(remove_idle_barriers, boxed)
     ranked, refusals = _rank(boxed, target, options)
     if ranked:
         return boxed, target, ranked, refusals
@@ -97,6 +100,7 @@ def _rank(kernel: ir.Kernel, target: GpuTarget, options: Options) -> tuple[list[
     """The distinct plans that agree with `options.schedule`, the fastest first."""
     weighed: dict[Schedule, _Weighed] = {}
     refusals: Refusals = {}
+    traits = traits_of(kernel)._asdict()
     for candidate in forcing.agreeing(candidates(kernel, target, options), options.schedule):
         for schedule in candidate:
             try:
@@ -105,9 +109,11 @@ def _rank(kernel: ir.Kernel, target: GpuTarget, options: Options) -> tuple[list[
             except (ScheduleError, OutOfResources) as refusal:
                 refusals[schedule] = refusal
                 continue
-            weighed.setdefault(planned.plan.schedule, _Weighed(cost.predict(planned.work, target), planned))
+            planned = planned._replace(work=dataclasses.replace(planned.work, **traits))
+            weighed.setdefault(planned.plan.schedule, _Weighed(cost.expected(planned.work, target), planned))
             break
-    return sorted(weighed.values(), key=lambda each: each.cycles), refusals
+    usual = next(iter(weighed.values()), None)
+    return sorted(weighed.values(), key=lambda x: x.cycles * (cost.WORTH_CHANGING if x is usual else 1)), refusals
 
 
 def _described(ranked: list[_Weighed], refusals: Refusals, options: Options) -> Binary:

@@ -6,29 +6,51 @@ from typing import NamedTuple
 
 
 class Costs(NamedTuple):
-    """In cycles. The defaults are an H100's, and a target replaces those that its data sheet gives."""
+    """In cycles, unless a comment says otherwise. The defaults are an H200's."""
 
-    instruction: float = 1.0  # of a scheduler
-    dependent_instruction: float = 2.0  # of a warp that runs alone
-    access: float = 4.0  # instructions' worth
-    shuffle: float = 4.0  # instructions' worth
-    producer_instruction: float = 3.0
+    # From a data sheet: each target has its own
     wgmma: float = 1 / 2048  # a multiply-add of 16 bits, by an asynchronous instruction
     mma: float = 1 / 1280  # and by a synchronous one
     shared_byte: float = 1 / 128
-    global_byte: float = 1 / 64  # much of it comes from L2
-    stall: float = 700.0
-    l2_stall: float = 250.0
-    fetch: float = 700.0  # shared among the iterations that it runs ahead
-    early_load: float = 200.0
-    meeting: float = 30.0
-    launch: float = 600.0  # of a block
-    producer_launch: float = 1500.0  # more, for its barriers and for filling its pipeline
-    persistence: float = 0.4  # the share of those that a persistent block pays for each program
-    overlap: float = 0.7  # the share of the products' time that remains in the latency
-    spilled_byte: float = 4.0  # instructions' worth, in each iteration
-    excess_register: float = 2.0  # the same for one that is only expected to spill, since the assembler often copes
-    serialization: float = 1.5  # a factor
-    self_fetching: float = 1.15  # a factor on dots without a producer: copies and products get in each other's way
-    crowding: float = 0.8  # `blocks ** crowding` are at work: grids are seldom large enough to keep all of them so
-    sharpness: float = 2.5  # of the soft maximum
+
+    # Instructions' worth
+    access: float = 12.9
+    shuffle: float = 2.16
+    meeting_issue: float = 2.72
+    set_up: float = 13.0  # of a program
+    spilled_byte: float = 3.33  # in each iteration
+    excess_register: float = 1.01  # the same for one that is only expected to spill, since the assembler often copes
+    producer_issue: float = 2.72
+
+    # Rates
+    special_function: float = 4.38
+    l2_byte: float = 1 / 260
+    memory_byte: float = 1 / 10.4
+    block_start: float = 109.0
+
+    # Latencies
+    dependent_instruction: float = 1.93  # of a warp that runs alone
+    producer_instruction: float = 1.05
+    stall: float = 990.0
+    l2_stall: float = 187.0
+    fetch: float = 733.0  # shared among the iterations that it runs ahead
+    early_load: float = 721.0
+    meeting: float = 29.5
+    meeting_warp: float = 3.15  # more, for each warp
+    shuffle_round: float = 26.1
+    exchange: float = 32.8
+    launch: float = 304.0  # of a block
+    producer_launch: float = 205.0  # more, for its barriers and for filling its pipeline
+
+    # Factors
+    persistence: float = 0.236  # the share of those two that a persistent block pays for each program
+    overlap: float = 0.481  # the share of the products' time that remains in the latency
+    serialization: float = 1.82
+    self_fetching: float = 1.04  # on asynchronous products without a producer: copies get in their way
+    fresh_operands: float = 0.606  # the share of a dot's bytes that no other program has brought into L2
+    sharpness: float = 2.3  # of the soft maximum
+
+    # What the assembler will want: so many registers, and a share of those that the tiles take at their peak
+    fixed_registers: float = 12.4
+    registers_with_dots: float = 1.14
+    registers_without_dots: float = 0.785

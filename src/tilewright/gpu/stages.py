@@ -13,23 +13,30 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.errors import InternalError, OutOfResources, ScheduleError
-from tilewright.gpu.ir.ops import CopyIn, Mma, Programs
+from tilewright.gpu.ir.ops import CopyIn, CopyOut, Mma, Programs
 from tilewright.gpu.ir.plan import PRODUCER_WARPS, Plan, Resources, Role, is_scalar, multibuffers_of
 from tilewright.gpu.ir.storage import TILE_ALIGNMENT, Buffer
 from tilewright.gpu.ir.verifier import verify_laid_out, verify_placed, verify_scheduled
 from tilewright.gpu.layout.assignment import assign_layouts
 from tilewright.gpu.memory import multibuffering
-from tilewright.gpu.memory.allocation import align, allocate, allocate_within
+from tilewright.gpu.memory.allocation import align, allocate, allocate_within, place_in_turn
 from tilewright.gpu.memory.banks import spread_over_banks
 from tilewright.gpu.memory.barriers import insert_barriers
 from tilewright.gpu.memory.proxies import fence_stored_operands, insert_proxy_fences
 from tilewright.gpu.memory.scratch import CONVERSION_ROOMS, plan_scratch
 from tilewright.gpu.memory.tensor_memory import use_tensor_memory
 from tilewright.gpu.schedule import resources
-from tilewright.gpu.schedule.order import BRIEF_BLOCKS, longest_axis, obstacle_to_reordering
+from tilewright.gpu.schedule.order import (
+    BRIEF_BLOCKS,
+    UNEVEN_WAVES,
+    differ_in_length,
+    longest_axis,
+    obstacle_to_reordering,
+)
 from tilewright.gpu.schedule.work import Work, count_work
 from tilewright.gpu.target import GpuTarget
-from tilewright.gpu.transform import clusters, specialization
+from tilewright.gpu.transform import clusters, specialization, tma_stores
+from tilewright.gpu.transform.cursors import add_cursors
 from tilewright.gpu.transform.divergence import branch_by_thread
 from tilewright.gpu.transform.dots import legalise_dots
 from tilewright.gpu.transform.idle_masks import skip_idle_masks
@@ -37,10 +44,9 @@ from tilewright.gpu.transform.invariant_loads import mark_invariant_loads
 from tilewright.gpu.transform.loads import Loads
 from tilewright.gpu.transform.long_rows import chunk_long_rows
 from tilewright.gpu.transform.operands import place_operands
-from tilewright.gpu.transform.pipelining import mma_waits, overlap, prefetch, unrolling
+from tilewright.gpu.transform.pipelining import issue_order, mma_waits, overlap, prefetch, slicing, unrolling
 from tilewright.gpu.transform.row_sums import defer_row_sums
 from tilewright.gpu.transform.scales import combine_scales
-from tilewright.gpu.transform.tma_stores import store_by_tma
 from tilewright.gpu.transform.transposition import transpose_dots
 from tilewright.passes import is_verifying, run_pass
 from tilewright.passes.dead_code import remove_dead_code
@@ -91,6 +97,7 @@ class _Draft:
         self.threads = schedule.warps * target.lanes
         self.limit = min(target.shared_bytes, options.shared_limit or target.shared_bytes)
         self.has_dots = any(isinstance(op, ir.Dot) for op in kernel.walk())
+        self.differ_in_length = bool(schedule.warp_specialize) and differ_in_length(kernel)
         self.producer: ir.Kernel | None = None
         self.axis = 0  # of the grid, along which later programs take longer
         self.staging, self.pieces = Buffer(0), 0  # for TMA stores
@@ -127,14 +134,15 @@ def _check(draft: _Draft) -> None:
         switches = schedule.warp_specialize, schedule.transpose, schedule.hold_a, schedule.overlap, schedule.tma_store
         wants_dots = any(switches) or schedule.mma or schedule.cluster == 2
         draft.require(not wants_dots, "that is for kernels with dots, and this has none")
-        draft.settle(chunk=schedule.chunk or 0)
+        has_loops = any(isinstance(op, ir.For | ir.While) for op in draft.kernel.walk())
+        draft.settle(
+            chunk=schedule.chunk or 0, stages=schedule.stages or (1 if has_loops and not schedule.loads else None)
+        )
     if schedule.warp_specialize:
         draft.require(target.warp_specialization, f"{target.name} has no TMA to feed a producer")
         draft.require(not draft.options.any_launch, "code for any launch has no tensor maps to feed a producer")
         draft.require(draft.warps in resources.CONSUMER_WARPS, "a producer feeds one, two or four whole warpgroups")
-        draft.require(schedule.stages != 1, "a producer needs at least two stages")
-    draft.settle(order=schedule.order or "grid")
-    if draft.schedule.order != "grid":
+    if schedule.order not in (None, "grid"):
         reason = obstacle_to_reordering(draft.kernel)
         draft.require(not reason, reason)
     if schedule.order == "persistent":
@@ -167,7 +175,7 @@ def _prepare_dots(draft: _Draft) -> None:
 
 def _fetches_for_itself(draft: _Draft) -> bool:
     schedule = draft.schedule
-    return not schedule.warp_specialize and bool(draft.has_dots or schedule.stages or schedule.loads)
+    return not schedule.warp_specialize and bool(draft.has_dots or (schedule.stages or 1) > 1 or schedule.loads)
 
 
 def _prefetch(draft: _Draft) -> None:
@@ -184,7 +192,7 @@ def _prefetch(draft: _Draft) -> None:
 def _specialize_warps(draft: _Draft) -> None:
     kernel = draft.kernel
     loads = Loads(kernel, draft.schedule.loads)
-    transfers = specialization.plan_transfers(loads)
+    transfers = specialization.plan_transfers(loads, draft.schedule.order == "persistent")
     draft.require(transfers, "no load that feeds a dot in a loop can run ahead")
     copied = {staged.load for transfer in transfers for staged, _ in transfer.loads}
     prefetch.mark_early_loads(loads, draft.threads, copied)
@@ -201,6 +209,8 @@ def _form_clusters(draft: _Draft, producer: ir.Kernel) -> bool:
         reason: str | None = "only persistent blocks form clusters"
     elif not is_scalar(producer):
         reason = "only TMA can multicast"
+    elif draft.differ_in_length:
+        reason = "programs differ in length, and the two of a cluster must move in step"
     else:
         reason = clusters.multicast_common_tiles(draft.kernel, producer, is_forced=draft.schedule.cluster == 2)
     text = f"no clusters: {reason}" if reason else "clusters of two blocks fetch their common tiles by multicast"
@@ -214,15 +224,19 @@ def _form_clusters(draft: _Draft, producer: ir.Kernel) -> bool:
 def _schedule_products(draft: _Draft) -> None:
     kernel, schedule, target, warps = draft.kernel, draft.schedule, draft.target, draft.warps
     may_hold_a = bool(draft.producer and schedule.hold_a) and target.async_from_registers
-    place_operands(kernel, target, warps, may_hold_a)
+    place_operands(kernel, target, warps, draft.limit, may_hold_a)
     remove_dead_code(kernel)
     if draft.producer:
-        mma_waits.start_together(kernel.body)
+        issue_order.start_together(kernel.body)
+    issue_order.work_beside_products(kernel, draft.threads)
+    if draft.producer:
         specialization.bracket_slots(kernel.body)
         spare_registers = resources.registers_for_tiles(target, warps)
         draft.settle(
             overlap=schedule.overlap is not False and overlap.overlap_dots(kernel, target, warps, spare_registers)
         )
+    if target.async_from_registers:
+        slicing.slice_unpacked_products(kernel, draft.threads)
     mma_waits.place_waits(kernel)
     mmas = [op for op in kernel.walk() if isinstance(op, Mma)]
     newest = min((op.atom.family if op.atom else "fma" for op in mmas), key=MMA_FAMILIES.index, default="fma")
@@ -234,8 +248,9 @@ def _schedule_products(draft: _Draft) -> None:
 
 def _lay_out(draft: _Draft) -> None:
     kernel, target = draft.kernel, draft.target
+    by_tma = tma_stores.choose_stores(kernel) if draft.producer and draft.schedule.tma_store is not False else []
     for role in draft.plan().roles:
-        assign_layouts(role.kernel, target.lanes, role.warps)
+        assign_layouts(role.kernel, target.lanes, role.warps, by_tma)
         prefetch.move_early_loads(role.kernel, target)
     if branch_by_thread(kernel):
         remove_dead_code(kernel)
@@ -243,10 +258,9 @@ def _lay_out(draft: _Draft) -> None:
         return
     would_spill = draft.schedule.hold_a and resources.would_spill(kernel, target, draft.warps)
     draft.require(not would_spill, "the registers have no room to hold A")
-    if draft.schedule.tma_store is not False:
-        draft.staging, draft.pieces = store_by_tma(kernel, draft.warps)
+    draft.staging, draft.pieces = tma_stores.store_by_tma(kernel, by_tma, draft.warps)
     remove_dead_code(kernel)
-    draft.settle(tma_store=bool(draft.pieces))
+    draft.settle(tma_store=any(isinstance(op, CopyOut) for op in kernel.walk()))
 
 
 # ---- Shared memory, and the order of accesses
@@ -272,11 +286,14 @@ def _place(draft: _Draft) -> None:
 
 def _share_with_producer(draft: _Draft, producer: ir.Kernel) -> None:
     kernel, schedule, multibuffers = draft.kernel, draft.schedule, multibuffers_of(producer)
+    is_deep_enough = schedule.stages != 1 or not any(each.in_loop for each in multibuffers)
+    draft.require(is_deep_enough, "a producer needs at least two stages")
     end = multibuffering.place_barriers(multibuffers)
     for role in reversed(draft.plan().roles):
         plan_scratch(role.kernel, role.warps * draft.target.lanes, CONVERSION_ROOMS[1])
-        end = allocate(role.kernel, end)
-    start = align(end, TILE_ALIGNMENT)
+        end = allocate(role.kernel, end, reuses_in_loops=False)
+    own_staging = [op.staging for op in kernel.walk() if isinstance(op, CopyOut) and op.staging is not draft.staging]
+    start = align(place_in_turn(own_staging, end), TILE_ALIGNMENT)
 
     ways = resources.occupancies(kernel, draft.target, draft.warps, is_scalar(producer), schedule.blocks_per_sm)
     draft.require(ways, "the consumers would not have enough registers")
@@ -302,15 +319,23 @@ def _share_with_producer(draft: _Draft, producer: ir.Kernel) -> None:
 
 
 def _order_programs(draft: _Draft) -> None:
+    if draft.schedule.order is None:  # nothing hides the start of a block that has its SM to itself
+        is_alone = draft.producer and draft.schedule.blocks_per_sm == 1 and not obstacle_to_reordering(draft.kernel)
+        draft.settle(order="persistent" if is_alone else "grid")
+        if draft.differ_in_length and not is_alone:
+            draft.kernel.remark(None, "order", "not persistent: programs differ in length", declined=True)
     schedule = draft.schedule
-    if schedule.order in (None, "grid"):
+    if schedule.order == "grid":
         return
     for role in draft.plan().roles:
         body = role.kernel.body
         programs = Programs(schedule.order or "", ir.Block(ops=body.ops), draft.axis, schedule.cluster or 1)
         body.ops = [dataclasses.replace(programs, span=role.kernel.span)]
     if schedule.order == "persistent":
-        draft.resources = draft.resources._replace(launched_blocks=schedule.blocks_per_sm or BRIEF_BLOCKS)
+        blocks = schedule.blocks_per_sm or BRIEF_BLOCKS
+        if schedule.blocks_per_sm and draft.differ_in_length:
+            blocks *= UNEVEN_WAVES
+        draft.resources = draft.resources._replace(launched_blocks=blocks)
         draft.kernel.remark(None, "order", "persistent: in a large grid, each block runs several programs in turn")
 
 
@@ -326,6 +351,8 @@ def _finish(draft: _Draft) -> None:
     mark_invariant_loads(kernel)
     if draft.schedule.unroll != 1:
         unrolling.unroll_loops(kernel)
+    for role in draft.plan().roles:
+        add_cursors(role.kernel)
 
 
 def _verify_scheduled(plan: Plan) -> None:

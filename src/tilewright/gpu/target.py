@@ -92,6 +92,7 @@ class GpuTarget:
     sm_threads: int = 2048
     sm_blocks: int = 32
     costs: Costs = Costs()
+    has_measured_costs: bool = False  # so the user's warps and stages may be left for a predicted gain
     predicated_loads: bool = False  # a masked load needs no branch
     l2_prefetch: bool = False
     async_copy: bool = False  # threads can copy from global to shared memory without waiting

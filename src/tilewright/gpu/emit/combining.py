@@ -16,6 +16,8 @@ from tilewright.gpu.layout.shared import plan_conversion
 from tilewright.gpu.memory.scratch import combined_elements, side_by_side
 from tilewright.llvm.emitter import Reg, bits_of
 
+CHAINED_BITS = 3  # runs of eight are summed in turn, not as a tree, so that each addition can fuse with a product
+
 Item = tuple[Reg, ...]  # one element of each input
 Items = dict[int, Item]  # by register
 
@@ -68,9 +70,17 @@ class _Combiner:
 
     def within_warps(self, items: Items, layout: Layout, axis: int, given_away: Sequence[int] = ()) -> Items:
         along = layout.axes.masks[axis]
-        for bit in bits_in(layout.register_mask & along):
+        chained = sum(bits_in(layout.register_mask & along)[:CHAINED_BITS]) if self.op.simple_fn == "add" else 0
+        chains: Items = {}
+        for register, item in items.items():
+            head = register & ~chained
+            chains[head] = self.combine(chains[head], item) if head in chains else item
+        items = chains
+        for bit in bits_in(layout.register_mask & along & ~chained):
             lows = ((register, item) for register, item in items.items() if not register & bit)
             items = {r: self.combine(item, items[r | bit]) if r | bit in items else item for r, item in lows}
+        if all(basis & along for basis in layout.lanes) and not any(given_away) and (whole := self.at_once(items)):
+            return whole
         for position, basis in enumerate(layout.lanes):
             if not basis & along:
                 continue
@@ -83,6 +93,14 @@ class _Combiner:
                 for r, (low, high) in pairs.items()
             }
         return items
+
+    def at_once(self, items: Items) -> Items:
+        """Each combined over all the lanes of its warp. Empty unless the target has an instruction for that."""
+        if self.neutral is None:
+            return {}
+        fn, element = self.op.simple_fn or "", self.elements[0]
+        found = {register: self.t.gpu.reduce_warp(fn, element, item[0]) for register, item in items.items()}
+        return {register: (reg,) for register, reg in found.items() if reg is not None}
 
     def places(self, count: int) -> list[tuple[Reg, ir.Element]]:
         start = self.t.address(self.op.scratch.buffer)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilewright import ir
+from tilewright.analysis.floors import floor_of
 from tilewright.analysis.ranges import constant
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import Part, join, parts
@@ -43,6 +44,9 @@ def _recipe(t: Threads, op: ir.Elementwise) -> tuple[Recipe, list[Tile]]:
             return lambda args: t.arithmetic.divide(op.fn, unsigned, *args), operands
         case ir.Binary("div", _, b) if b.dtype is ir.f32 and constant(b) is None and _is_common(operands[1]):
             return lambda args: t.arithmetic.divide_by_common(*args), operands
+        case ir.Binary("div", a, b) if b.dtype is ir.f32 and constant(b) is None and floor_of(b) > 0:
+            is_normal = floor_of(a) > 0
+            return lambda args: t.arithmetic.divide_by_normal(args[0], args[1], is_normal), operands
         case ir.Binary("min" | "max", a, b) if _is_needlessly_wide(t, a) and _is_needlessly_wide(t, b):
             return functools.partial(_in_one_word, t, op), operands
         case ir.Cast(x) if _is_small_integer(t, op):

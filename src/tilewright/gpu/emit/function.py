@@ -62,23 +62,23 @@ def run_role(t: Threads, grid: list[Reg] | None = None) -> None:
 @lowers(Programs)
 def _programs(t: Threads, op: Programs) -> None:
     if op.order == "persistent":
-        _persist(t, op.body, is_clustered=op.cluster == 2)
+        _persist(t, op)
         return
     if op.axis:  # it varies more slowly than x, so its long programs all start first
         t.program_ids[op.axis] = t.program_counts[op.axis] - 1 - t.program_ids[op.axis]
     else:
         t.program_ids[:2] = _longest_first(t)
-    t.run(op.body)
+    t.run(op.body, [t.tiles[init] for init in op.inits])
 
 
-def _persist(t: Threads, body: ir.Block, is_clustered: bool) -> None:
-    out, gpu = t.out, t.gpu
+def _persist(t: Threads, op: Programs) -> None:
+    out, gpu, is_clustered = t.out, t.gpu, op.cluster == 2
     # A cluster counts the programs of its first block.
     is_second = out.icmp("ne", t.program_ids[0] & int(is_clustered), 0)
     width, height, depth = t.program_counts
 
     def one_program(state: list[Reg]) -> tuple[Reg, list[Reg]]:
-        t.program_ids = ids = _carried(t, state[1:])
+        t.program_ids = ids = _carried(t, state[1:4])
         if is_clustered:
             after = _carried(t, [ids[0] + 1, *ids[1:]])
             exists = out.icmp("ult", after[2], depth)
@@ -86,12 +86,12 @@ def _persist(t: Threads, body: ir.Block, is_clustered: bool) -> None:
                 [out.select(exists & takes, a, b) for a, b in zip(after, ids, strict=True)]
                 for takes in (is_second, ~is_second)
             )
-        t.run(body)
-        number = state[0] + gpu.block_count(0)
-        return out.icmp("ult", number, width * height * depth), [number, ids[0] + gpu.block_count(0), *ids[1:]]
+        handed_on = [tile[0] for tile in t.run(op.body, [{0: reg} for reg in state[4:]])]
+        number, x = (each + gpu.block_count(0) for each in (state[0], ids[0]))
+        return out.icmp("ult", number, width * height * depth), [number, x, *ids[1:], *handed_on]
 
     first = t.program_ids[0] & ~int(is_clustered)
-    out.repeat(t.true, [first, first, out.i32(0), out.i32(0)], one_program, NO_UNROLLING)
+    out.repeat(t.true, [first, first, out.i32(0), out.i32(0), *map(t.scalar, op.inits)], one_program, NO_UNROLLING)
 
 
 def _carried(t: Threads, ids: list[Reg]) -> list[Reg]:

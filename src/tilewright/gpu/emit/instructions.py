@@ -30,6 +30,10 @@ class GpuArithmetic(Arithmetic):
         """`a / b` in f32, where the same `b` divides many elements."""
         return self.binary("div", ir.f32, a, b)
 
+    def divide_by_normal(self, a: Reg, b: Reg, is_a_normal: bool) -> Reg:
+        """`a / b` in f32, where `b`, and perhaps `a`, is positive and far above the subnormals."""
+        return self.binary("div", ir.f32, a, b)
+
     def remainder(self, dtype: ir.DType, a: Reg, b: Reg) -> Reg:
         """Exact, by long division: the divisor is doubled up to the dividend, and subtracted on the way back down."""
         out = self.out
@@ -78,6 +82,10 @@ class Instructions(abc.ABC):
     @abc.abstractmethod
     def shuffle(self, word: Reg, distance: int) -> Reg:
         """The i32 of the lane whose number is this one's XOR `distance`."""
+
+    def reduce_warp(self, fn: str, dtype: ir.Element, value: Reg) -> Reg | None:
+        """The values of all lanes combined, if one instruction does that."""
+        return None
 
     @abc.abstractmethod
     def barrier(self, number: int, threads: int) -> None:

@@ -44,6 +44,10 @@ class Programs(Op):
     body: Block
     axis: int = 0
     cluster: int = 1
+    inits: tuple[Value, ...] = ()  # scalars that each program hands to the next, as the iterations of a loop do
+
+    def result_types(self) -> Sequence[Type]:
+        return [init.type for init in self.inits]
 
 
 @op("peer_program_id")
@@ -151,6 +155,7 @@ class CopyOut(ir.BoxAccess):
     staging: Buffer
     tma: TmaPlan
     starts: tuple[Value | None, ...]
+    pending: int = 0  # the latest stores that may still be reading their slots, which are not this one's
 
 
 @op("prefetch_box", Effect.WRITE)
@@ -189,6 +194,7 @@ class Acquire(Op):
 
     multibuffer: Multibuffer
     tma_bytes: int
+    cursor: Value | None = None
 
     def result_types(self) -> Sequence[Type]:
         return [Type(ir.i32)]
@@ -206,6 +212,18 @@ class Commit(Op):
 class Wait(Op):
     """The consumers wait for the next slot to be full."""
 
+    multibuffer: Multibuffer
+    cursor: Value | None = None
+
+    def result_types(self) -> Sequence[Type]:
+        return [Type(ir.i32)]
+
+
+@op("advance")
+class Advance(Op):
+    """The next cursor. One holds a slot's number, and in bit 31 the phase, which changes each time round."""
+
+    cursor: Value
     multibuffer: Multibuffer
 
     def result_types(self) -> Sequence[Type]:
@@ -248,6 +266,11 @@ class Mma(Op):
     atom: MmaAtom | None
     scales: tuple[Value, ...] = ()  # of A and B, in registers
     holds_a: bool = False  # A stays in its registers from one iteration to the next
+    first_k: int = 0  # A may be a slice, which meets the rows of B from here on
+
+    @property
+    def depth(self) -> int:
+        return self.a.shape[-1] if self.a and self.is_async else self.b_view.layout.shape[-2]
 
     @property
     def is_async(self) -> bool:

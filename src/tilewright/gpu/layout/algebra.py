@@ -135,6 +135,11 @@ class Layout:
         """The layout that a smaller tile needs in order to be broadcast to this one."""
         return self if shape == self.shape else self.mapped(shape, projection(self.shape, shape))
 
+    def coalesced_within_warps(self, axis: int, run: int, reach: int) -> Layout:
+        """Each warp keeps its elements, and deals them out to its lanes as `blocked` would."""
+        free = [bit for bit in _in_lane_order(self.axes, axis, run, reach) if bit not in self.warps]
+        return Layout(self.shape, _take(free, len(self.lanes)), self.warps)
+
     def without_lane_copies(self) -> Layout:
         """The lanes that held copies take over register bits instead."""
         free = bits_in(self.register_mask)[::-1]
@@ -152,6 +157,13 @@ def _take(bits: list[int], count: int) -> tuple[int, ...]:
     return (*taken, *[0] * (count - len(taken)))
 
 
+def _in_lane_order(axes: Axes, axis: int, run: int, reach: int | None) -> list[int]:
+    others = [other for other in reversed(range(len(axes.shape))) if other != axis]
+    along = axes.bits(axis)
+    near = len(along) if reach is None else log2(reach)
+    return along[log2(run) : near] + [bit for other in others for bit in axes.bits(other)] + along[near:]
+
+
 def blocked(
     shape: Shape,
     lanes: int,
@@ -163,17 +175,15 @@ def blocked(
 ) -> Layout:
     """Neighbouring lanes hold neighbouring runs along `axis`, which coalesces accesses that are contiguous along it.
 
-    Warps divide the other axes first, and the axes in `whole` last: reducing those then needs no shared memory.
+    Warps divide the other axes first, and then those in `whole`, in turn. Reducing an undivided axis needs no barrier.
     Lanes go no further along `axis` than `reach`, while there are other axes for them.
     """
     axes = axes_of(shape)
     if not shape:
         return Layout(shape, (0,) * log2(lanes), (0,) * log2(warps))
     axis %= len(shape)
-    others = [other for other in reversed(range(len(shape))) if other != axis]
-    along = axes.bits(axis)
-    near = len(along) if reach is None else log2(reach)
-    free = along[log2(run) : near] + [bit for other in others for bit in axes.bits(other)] + along[near:]
+    free = _in_lane_order(axes, axis, run, reach)
     lane_bases = _take(free, log2(lanes))
-    free.sort(key=lambda bit: (axes.axis_of(bit) in whole, axes.axis_of(bit) == axis))
+    ranks = {each: rank for rank, each in enumerate(whole)}
+    free.sort(key=lambda bit: (ranks.get(axes.axis_of(bit), -1), axes.axis_of(bit) == axis))
     return Layout(shape, lane_bases, _take(free, log2(warps)))

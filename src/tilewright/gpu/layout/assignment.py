@@ -12,22 +12,23 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.analysis.axis_info import AxisInfoAnalysis, analyse_axes
-from tilewright.analysis.steps import closest_axis
-from tilewright.gpu.ir.ops import Convert, CopyIn, Mma, MmaWait, PrefetchBox, SharedStore
-from tilewright.gpu.layout.algebra import Layout, axes_of, blocked
+from tilewright.analysis.axis_info import analyse_axes
+from tilewright.gpu.ir.ops import Convert, CopyIn, Mma, MmaWait, PrefetchBox, SharedLoad, SharedStore
+from tilewright.gpu.layout.algebra import Layout, axes_of, bits_in, blocked, log2
 from tilewright.gpu.layout.rearranging import to_result, to_source
-from tilewright.gpu.layout.reductions import plan_reduction
+from tilewright.gpu.layout.reductions import MOST_EXCHANGED, combined_axes, exchanged_bytes, plan_reduction
 from tilewright.gpu.layout.shared import BANK_ROW, SECTOR, WIDEST
+from tilewright.gpu.samples import closest_axis
 from tilewright.gpu.transform.dots import accumulator_layout, register_operand_layouts
+from tilewright.gpu.transform.tma_stores import piece_of
 from tilewright.ir import Value
 from tilewright.passes.roundings import keep_apart
 
-ARBITRARY, COALESCED, FRAGMENTS = range(3)
+INDIFFERENT, ARBITRARY, COALESCED, FRAGMENTS = range(-1, 3)
 FEWEST_SHARED_OUT = 16  # elements in a thread, for a conversion to cost less than working on copies
 MOST_REPEATED = 256  # elements that several threads each compute for themselves; a chain of splits keeps doubling them
 FURTHEST_WEIGHED = 32  # ops between a conversion and a better place for it
@@ -37,10 +38,11 @@ class Preference(NamedTuple):
     pinned: bool
     weight: int
     layout: Layout
+    in_sector: int = 0  # the index bits that tell the elements of one sector of global memory apart
 
 
-def assign_layouts(kernel: ir.Kernel, lanes: int, warps: int) -> None:
-    assignment = _Assignment(kernel, analyse_axes(kernel), lanes, warps)
+def assign_layouts(kernel: ir.Kernel, lanes: int, warps: int, tma_stores: Collection[ir.Op] = ()) -> None:
+    assignment = _Assignment(kernel, lanes, warps, tma_stores)
     assignment.prefer(kernel.body)
     assignment.demand(kernel.body)
     assignment.rebuild(kernel.body)
@@ -59,10 +61,21 @@ def _first_lane(layout: Layout) -> tuple[int, int]:
     return (layout.axes.axis_of(basis), layout.step(basis)) if basis else (-1, 0)
 
 
-def _suits(layout: Layout, coalesced: Layout) -> bool:
+def _suits(layout: Layout, coalesced: Preference) -> bool:
     """Is an access in `layout` about as good as in the coalesced one? One with copies is of a small tile."""
-    (axis, step), (best_axis, best_step) = _first_lane(layout), _first_lane(coalesced)
-    return bool(layout.copies) or (axis == best_axis and step <= 4 * best_step)
+    (axis, step), (best_axis, best_step) = _first_lane(layout), _first_lane(coalesced.layout)
+    splits_sectors = sum(layout.warps) & coalesced.in_sector & ~sum(coalesced.layout.warps)
+    return bool(layout.copies) or (axis == best_axis and step <= 4 * best_step and not splits_sectors)
+
+
+def _without_barrier(held: Layout, coalesced: Preference, unit: int) -> Layout:
+    """If each warp holds two sectors of every row that it has, it can put those in order by itself."""
+    axis = held.axes.axis_of(coalesced.in_sector)
+    if sum(held.warps) & sum(held.axes.bits(axis)[: log2(2 * SECTOR // unit)]):
+        return coalesced.layout
+    run = min(coalesced.layout.run(axis), WIDEST // unit)
+    layout = held.coalesced_within_warps(axis, run, reach=BANK_ROW // unit)
+    return coalesced.layout if layout.copies else layout
 
 
 def _words(value: Value) -> int:
@@ -80,21 +93,19 @@ def _packed(op: ir.Op | None, layout: Layout) -> list[int]:
 
 
 class _Assignment:
-    def __init__(self, kernel: ir.Kernel, axis_info: AxisInfoAnalysis, lanes: int, warps: int) -> None:
-        self.axis_info, self.lanes, self.warps = axis_info, lanes, warps
+    def __init__(self, kernel: ir.Kernel, lanes: int, warps: int, tma_stores: Collection[ir.Op]) -> None:
+        self.axis_info, self.lanes, self.warps, self.tma_stores = analyse_axes(kernel), lanes, warps, tma_stores
         self.preferences: dict[Value, Preference | None] = {}
         self.working: dict[ir.Op, Layout] = {}  # for the ops that run once, in a layout of their own
         self.demands: dict[Value, dict[Layout, None]] = defaultdict(dict)
         self.versions: dict[tuple[Value, Layout], Value] = {}
         self.traffics: dict[tuple[Value, Layout], int] = {}
         self.weighed: dict[tuple[Value, Layout], Layout] = {}
-        self.combined: dict[ir.Shape, list[int]] = defaultdict(list)  # the axes that tiles of a shape are reduced along
+        self.combined = combined_axes(kernel)
         # Runs are cut to suit this, since a thread that stored one in two halves would write half-empty sectors.
         self.widest_stored: dict[ir.Shape, int] = defaultdict(int)
         self.by_rows = False
         for op in kernel.walk():
-            if isinstance(op, ir.Combining):
-                self.combined[op.inputs[0].shape].append(op.axis)
             if isinstance(op, ir.BoxStore):
                 self.widest_stored[op.shape] = max(self.widest_stored[op.shape], op.value.dtype.size)
             self.by_rows |= isinstance(op, Mma) and op.a is not None
@@ -114,8 +125,15 @@ class _Assignment:
     def settled(self, values: Sequence[Value]) -> Preference:
         """The strongest preference of some tiles of one shape, pinned."""
         shape = values[0].shape
-        found = self.best(values) or self.usual.get(shape) or Preference(True, ARBITRARY, self.blocked(shape))
-        return found._replace(pinned=True)
+        found = self.best(values)
+        if found is None or found.weight == INDIFFERENT:
+            found = self.usual.get(shape) or found or Preference(True, ARBITRARY, self.blocked(shape))
+        return found._replace(pinned=True, weight=max(found.weight, ARBITRARY))
+
+    def leaning(self, value: Value) -> Preference | None:
+        """Its preference, if another layout would cost something."""
+        found = self.preferences.get(value)
+        return None if found is None or found.weight == INDIFFERENT else found
 
     def coalesced(self, box: ir.BoxAccess) -> Preference:
         axis = self.axis_info.contiguous_axis(box)
@@ -125,7 +143,8 @@ class _Assignment:
             return Preference(False, ARBITRARY, self.blocked(box.shape, run=1))
         run = min(self.axis_info.aligned_group(box, axis), self.axis_info.usual_group(box, axis))
         widest = WIDEST // max(box.pointer.pointee.size, self.widest_stored[box.shape])
-        return Preference(False, COALESCED, self.blocked(box.shape, axis, min(run, widest)))
+        in_sector = axes_of(box.shape).bits(axis)[: log2(SECTOR // box.pointer.pointee.size)]
+        return Preference(False, COALESCED, self.blocked(box.shape, axis, min(run, widest)), sum(in_sector))
 
     def is_broadcast(self, load: ir.BoxLoad) -> bool:
         """Does it repeat a few elements many times? Then it is cheap in any layout."""
@@ -171,7 +190,7 @@ class _Assignment:
         carry(state)
         final: list[Preference | None] = []
         for init, following in zip(loop.inits, loop.body.yields, strict=True):
-            final.append(self.settled([following] if self.preferences.get(following) else [init]))
+            final.append(self.settled([following] if self.leaning(following) or not self.leaning(init) else [init]))
         if final != state:
             carry(final)
 
@@ -182,7 +201,12 @@ class _Assignment:
                 layout = accumulator_layout(op.acc.shape, op.atom, self.lanes, self.warps, self.by_rows)
                 return Preference(True, FRAGMENTS, layout)
             case ir.Combining():
-                return self.settled(op.inputs)
+                held = self.settled(op.inputs)
+                if exchanged_bytes(held.layout, op) <= MOST_EXCHANGED:
+                    return held
+                shape = held.layout.shape
+                across = max((axis for axis in range(len(shape)) if axis != op.axis), key=shape.__getitem__)
+                return held._replace(layout=blocked(shape, self.lanes, self.warps, across, 4, [op.axis]))
             case CopyIn():
                 axis = op.view.layout.inner_axis
                 is_gathered = op.pointer.shape and op.pointer.shape[axis] == 1
@@ -195,10 +219,13 @@ class _Assignment:
                 return Preference(True, COALESCED, blocked(op.shape, self.lanes, self.warps, axis, run))
             case SharedStore(value, view):
                 run = WIDEST // value.dtype.size
-                return self.best([value]) or Preference(
+                return self.leaning(value) or Preference(
                     True, COALESCED, self.blocked(value.shape, view.layout.inner_axis, run)
                 )
-            case ir.BoxStore():
+            case ir.BoxStore(value=value):
+                own = self.preferences.get(value)
+                if op in self.tma_stores and own and own.pinned and piece_of(own.layout, value.dtype.size):
+                    return own
                 return self.for_store(op.value, self.coalesced(op))
             case ir.BoxLoad(volatile=True):
                 return self.coalesced(op)
@@ -212,42 +239,50 @@ class _Assignment:
 
     def for_store(self, value: Value, coalesced: Preference) -> Preference:
         """Stores from where the value is, unless that would waste much of each sector."""
-        held = self.preferences.get(value)
+        held = self.leaning(value)
         if held is None or coalesced.weight == ARBITRARY:
             return held or coalesced
-        (axis, step), (best_axis, best_step) = _first_lane(held.layout), _first_lane(coalesced.layout)
-        if not held.pinned and best_step > step and _suits(coalesced.layout, held.layout):
+        (axis, step), (_, best_step) = _first_lane(held.layout), _first_lane(coalesced.layout)
+        if not held.pinned and best_step > step and _suits(coalesced.layout, held):
             return coalesced
         layout = held.layout
-        reached = layout.axes.coordinate(layout.register_mask & (layout.lanes[0] - 1) | sum(layout.lanes), axis) + 1
-        if axis == best_axis and step <= 4 * best_step and (reached & -reached) * value.dtype.size >= SECTOR:
+        if layout.copies:
             return held
-        return held if layout.copies else coalesced
+        reached = layout.axes.coordinate(layout.register_mask & (layout.lanes[0] - 1) | sum(layout.lanes), axis) + 1
+        if _suits(layout, coalesced) and (reached & -reached) * value.dtype.size >= SECTOR:
+            return held
+        if held.weight == FRAGMENTS and coalesced.in_sector:
+            return coalesced._replace(layout=_without_barrier(layout, coalesced, value.dtype.size))
+        return coalesced
 
     def inherited(self, op: ir.Op) -> Preference | None:
         if isinstance(op, ir.BoxLoad) and not self.is_broadcast(op):
             own = self.coalesced(op)
             return own if own.weight else self.best([x for x in op.operands if x.shape == op.shape]) or own
+        if isinstance(op, SharedLoad):  # most layouts can read it well, but the one that has no reason might not
+            run = WIDEST // max(op.dtype.size, self.widest_stored[op.result.shape])
+            return Preference(False, INDIFFERENT, self.blocked(op.result.shape, op.view.layout.inner_axis, run))
         if isinstance(op, ir.Elementwise):
             return self.best(op.operands)
         backwards, found = to_source(op), self.best(op.operands)
         if backwards is None or found is None or isinstance(op, ir.Broadcast):
             return None
-        layout = found.layout.mapped(op.result.shape, to_result(op, backwards))
+        move = to_result(op, backwards)
+        layout = found.layout.mapped(op.result.shape, move)
         if not found.layout.copies and len(layout.registers) >= FEWEST_SHARED_OUT:
             layout = layout.without_lane_copies()  # or after a split, both lanes of a pair would do all the work
-        return found._replace(layout=layout)
+        return found._replace(layout=layout, in_sector=sum(map(move, bits_in(found.in_sector))))
 
     # ---- Backwards: demands
 
     def source(self, value: Value, demanded: Layout) -> Layout:
         """The layout in which `value` is computed to meet a demand."""
-        found = self.preferences.get(value)
+        found = self.leaning(value)
         if demanded.copies and len(demanded.registers) > MOST_REPEATED:
             return self.home(value)
         if _unpacks_words(value.op) and _packed(value.op, demanded) != _packed(value.op, self.home(value)):
             return self.home(value)
-        if found is None or (not found.pinned and _suits(demanded, found.layout)):
+        if found is None or (not found.pinned and _suits(demanded, found)):
             return demanded
         if found.pinned or not isinstance(value.op, ir.Elementwise):
             return found.layout
@@ -258,10 +293,10 @@ class _Assignment:
 
     def traffic(self, value: Value, layout: Layout, depth: int) -> int:
         """The fewest words, for each element, that go through shared memory for `value` to be had in `layout`."""
-        if (found := self.preferences.get(value)) is None:
+        if (found := self.leaning(value)) is None:
             return 0
         if (value, layout) not in self.traffics:
-            complies = layout == found.layout if found.pinned else _suits(layout, found.layout)
+            complies = layout == found.layout if found.pinned else _suits(layout, found)
             if found.pinned or not isinstance(value.op, ir.Elementwise) or depth > FURTHEST_WEIGHED:
                 words = 0 if complies else _words(value)
             else:

@@ -10,13 +10,18 @@ results away, and the last step shares them out over all threads.
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from tilewright import ir
 from tilewright.gpu.layout.algebra import Layout, bits_in, blocked
 from tilewright.gpu.layout.rearranging import without_axis
 
 SHUFFLED_PARTS = 8  # from this many partial results on, lanes read one each and shuffle, rather than all reading all
 SPREAD_RESULTS = 4  # in one thread
+BARRIER_WORTH = 256  # partial results
+USUAL_ITERATIONS = 16
+MOST_EXCHANGED = 32 << 10  # bytes: beyond this a tile first changes its layout, which can be done in rounds
 
 
 class Reduction(NamedTuple):
@@ -24,6 +29,29 @@ class Reduction(NamedTuple):
     given_away: tuple[int, ...] = ()  # for each lane bit: the register bit that it selects after its shuffle, or zero
     written: Layout | None = None
     read: Layout | None = None
+
+
+def combined_axes(kernel: ir.Kernel) -> dict[ir.Shape, list[int]]:
+    """For each shape, the axes that its tiles are combined along. Those that warps divide more cheaply come first."""
+    costs: defaultdict[ir.Shape, Counter[int]] = defaultdict(Counter)
+
+    def visit(block: ir.Block, times: int) -> None:
+        for op in block.ops:
+            if isinstance(op, ir.Combining):
+                tile = op.inputs[0]
+                costs[tile.shape][op.axis] += times * (BARRIER_WORTH + tile.type.numel // tile.shape[op.axis])
+            for inner in op.blocks:
+                visit(inner, times * USUAL_ITERATIONS if isinstance(op, ir.For | ir.While) else times)
+
+    visit(kernel.body, 1)
+    return {shape: sorted(sorted(own), key=own.__getitem__) for shape, own in costs.items()}
+
+
+def exchanged_bytes(layout: Layout, op: ir.Combining) -> int:
+    """About what goes through shared memory at once."""
+    parts = 1 << sum(bool(basis & layout.axes.masks[op.axis]) for basis in layout.warps)
+    results = layout.axes.size // layout.axes.extents[op.axis]
+    return parts * results * sum(x.element.size for x in op.inputs) if parts > 1 else 0
 
 
 def plan_reduction(layout: Layout, axis: int) -> Reduction:

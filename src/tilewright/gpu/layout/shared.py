@@ -90,15 +90,29 @@ class Conversion:
     within_warps: bool
 
 
+def _matrix_row(fragments: Layout, other: Layout, unit: int) -> list[int]:
+    """The index bits of 16 bytes that one thread holds in `other`, if a quad of `fragments` holds a word of them each.
+
+    That is a row of the matrices that `ldmatrix` and `stmatrix` move.
+    """
+    first, second = fragments.lanes[:2]
+    in_word = [first >> at for at in range(log2(max(4 // unit, 1)), 0, -1)]
+    row = [*in_word, first, second]
+    is_held = fragments.register_mask & sum(in_word) == sum(in_word) and other.register_mask & sum(row) == sum(row)
+    return row if unit <= 4 and all(row) and is_held else []
+
+
 def plan_conversion(source: Layout, target: Layout, unit: int, room: int) -> Conversion:
     """Both sides get the widest accesses that they have in common, and neither has bank conflicts."""
     common = bits_in(source.register_mask & target.register_mask)
-    vector, rounds = common[: log2(WIDEST // unit)], common[log2(WIDEST // unit) :]
+    vector = _matrix_row(source, target, unit) or _matrix_row(target, source, unit) or common[: log2(WIDEST // unit)]
     size = source.axes.size * unit
-    rounds = rounds[::-1][: max(log2(size) - log2(room), 0)]
+    rounds = [bit for bit in reversed(common) if bit not in vector][: max(log2(size) - log2(room), 0)]
     rest = [bit for bit in bits_in(source.axes.size - 1) if bit not in vector and bit not in rounds]
     served = log2(BANK_ROW // max(unit << len(vector), 4))  # lane bits that are served together
-    writers, readers = ([bit for bit in layout.lanes[:served] if bit] for layout in (source, target))
+    writers, readers = (
+        list(filter(None, [bit for bit in layout.lanes if bit not in vector][:served])) for layout in (source, target)
+    )
     in_word = [bit for bit in rest if bit not in writers + readers][: max(log2(4 // min(unit, 4)) - len(vector), 0)]
     order = list(dict.fromkeys(vector + in_word + writers + readers + rest))
     offsets = {bit: unit << at for at, bit in enumerate(order)}

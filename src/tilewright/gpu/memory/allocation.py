@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Iterable
 
 from tilewright import ir
-from tilewright.gpu.ir.ops import SharedStore, buffers_of, views_of
+from tilewright.gpu.ir.ops import SharedStore, buffers_of
 from tilewright.gpu.ir.storage import Buffer, Multibuffer
 from tilewright.gpu.memory.scratch import CONVERSION_ROOMS, plan_scratch
 
 SMALL = 2048  # bytes
+MOST_KEPT_APART = 24 << 10
 
 
 def align(offset: int, alignment: int) -> int:
@@ -18,19 +19,25 @@ def align(offset: int, alignment: int) -> int:
 
 
 def allocate_within(kernel: ir.Kernel, threads: int, limit: int) -> int:
-    """Gives up speed for room until the buffers fit, or there is no more to give. Gives their end."""
-    for stores_late, room in itertools.product((False, True), CONVERSION_ROOMS):
-        if stores_late:
-            store_late(kernel.body)
+    """Converts layouts in more and more rounds until the buffers fit, or nothing is left to gain. Gives their end."""
+    for room in CONVERSION_ROOMS:
         plan_scratch(kernel, threads, room)
         if (end := allocate(kernel, 0)) <= limit:
             break
     return end
 
 
-def allocate(kernel: ir.Kernel, start: int) -> int:
-    """Places the buffers that only this role uses, from `start` on. Gives the end."""
+def allocate(kernel: ir.Kernel, start: int, reuses_in_loops: bool = True) -> int:
+    """Places the buffers that only this role uses, from `start` on. Gives the end.
+
+    Operands that take turns at the same bytes need a barrier each time that they do.
+    """
     ranges = _live_ranges(kernel)
+    for block in () if reuses_in_loops else kernel.blocks()[1:]:
+        operands = [op.view.buffer for op in block.ops if isinstance(op, SharedStore)]
+        if sum(buffer.size for buffer in operands) <= MOST_KEPT_APART:
+            for buffer in operands:
+                ranges[buffer][1] = max(ranges[other][1] for other in operands)
     # If the next small exchange uses other bytes, its barrier also ends this one's reads.
     small = [op.scratch.buffer for op in kernel.walk() if op.scratch and op.scratch.buffer.size <= SMALL]
     for buffer, following in itertools.pairwise(small):
@@ -54,22 +61,6 @@ def place_in_turn(buffers: Iterable[Buffer], start: int) -> int:
         buffer.offset = align(start, buffer.alignment)
         start = buffer.offset + buffer.size
     return start
-
-
-def store_late(block: ir.Block) -> None:
-    """Keeps each operand in registers until just before its buffer is used, so that fewer buffers are live at once."""
-    waiting: dict[Buffer, list[ir.Op]] = {}
-    ops = block.take_ops()
-    for op in ops:
-        if isinstance(op, SharedStore) and type(op.view.buffer) is Buffer:
-            waiting.setdefault(op.view.buffer, []).append(op)
-            continue
-        for inner in ir.Block(ops=[op]).walk():
-            block.ops += [store for view in views_of(inner) for store in waiting.pop(view.buffer, ())]
-        for nested in op.blocks:
-            store_late(nested)
-        block.ops.append(op)
-    block.ops += [store for stores in waiting.values() for store in stores]
 
 
 def _live_ranges(kernel: ir.Kernel) -> dict[Buffer, list[int]]:

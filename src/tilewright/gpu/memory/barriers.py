@@ -80,10 +80,10 @@ class _Hazards:
         return writes_global(op) or (isinstance(op, ir.Access) and not isinstance(op, PrefetchBox))
 
     def visit(self, block: ir.Block, pending: Pending) -> Pending:
-        ops = block.take_ops()
-        for op in ops:
+        ops: list[ir.Op] = []  # the block stays whole meanwhile, since analyses of a loop look at all of it
+        for op in block.ops:
             if isinstance(op, ir.For | ir.While):
-                pending = self.visit_loop(op, self.enter_loop(block, op, pending))
+                pending = self.visit_loop(op, self.enter_loop(ops, op, pending))
             elif isinstance(op, Programs):
                 pending = self.visit(op.body, pending)
                 if op.order == "persistent":  # programs share shared memory, and are otherwise unordered
@@ -91,34 +91,38 @@ class _Hazards:
             elif isinstance(op, ir.If):
                 pending = self.visit(op.then, pending) | self.visit(op.otherwise, pending)
             elif op.effects or op.scratch:
-                pending = self.visit_op(block, op, pending)
-            block.ops.append(op)
+                pending = self.visit_op(ops, op, pending)
+            ops.append(op)
+        block.ops = ops
         return pending
 
-    def enter_loop(self, block: ir.Block, loop: ir.For | ir.While, pending: Pending) -> Pending:
+    def enter_loop(self, ops: list[ir.Op], loop: ir.For | ir.While, pending: Pending) -> Pending:
         """Waits once for the global accesses that came before, so that the loop's own are free to move within it."""
         earlier = [access for access in pending if isinstance(access, GlobalAccess)]
         inner = [op for op in ir.Block(ops=[loop]).walk() if self.is_global(op)] if earlier else []
         conflicts = [access for access in earlier if any(self.conflict(access, op, []) for op in inner)]
-        return self.synchronize(block, loop, conflicts, pending)
+        return self.synchronize(ops, loop, conflicts, pending)
 
     def synchronize(
-        self, block: ir.Block, op: ir.Op, conflicts: Sequence[SharedAccess | GlobalAccess], pending: Pending
+        self, ops: list[ir.Op], op: ir.Op, conflicts: Sequence[SharedAccess | GlobalAccess], pending: Pending
     ) -> Pending:
         if not conflicts:
             return pending
         drain = bool(_past_barrier(frozenset(conflicts))) or isinstance(op, CopyOut)
-        block.ops.append(Sync(drain, span=op.span))
+        ops.append(Sync(drain, span=op.span))
         return NOTHING if drain else _past_barrier(pending)
 
     def visit_loop(self, loop: ir.For | ir.While, before: Pending) -> Pending:
         entering, outer = before | self.entering.get(loop, NOTHING), self.awaited
         if any(isinstance(op, AwaitCopies) for op in loop.body.ops):
             self.awaited = {op.view.buffer for op in loop.body.walk() if isinstance(op, CopyIn)}
+        inside = {op for block in loop.blocks for op in block.walk()}
         while True:
             tested = self.visit(loop.test, entering) if isinstance(loop, ir.While) else entering
             left = self.visit(loop.body, tested)
-            again = frozenset(self.next_iteration(a, loop) if isinstance(a, GlobalAccess) else a for a in left)
+            again = frozenset(
+                self.next_iteration(a, loop) if isinstance(a, GlobalAccess) and a.op in inside else a for a in left
+            )
             carried = _shared_only(left) if isinstance(loop, ir.For) and loop.independent else again
             if carried <= entering:
                 self.entering[loop], self.awaited = entering, outer
@@ -130,7 +134,7 @@ class _Hazards:
         is_tracked = (access.this_iteration or access.loop is loop) and op in loop.body.ops
         return GlobalAccess(op, False, loop if is_tracked and isinstance(loop, ir.For) else None)
 
-    def visit_op(self, block: ir.Block, op: ir.Op, pending: Pending) -> Pending:
+    def visit_op(self, ops: list[ir.Op], op: ir.Op, pending: Pending) -> Pending:
         if isinstance(op, ir.Barrier | AwaitCopies | Sync):
             return NOTHING if isinstance(op, Sync) and op.drain else _past_barrier(pending)
         buffers = [view.buffer for view in views_of(op) if not isinstance(view.buffer, Multibuffer)]
@@ -143,7 +147,7 @@ class _Hazards:
         # A prefetch is kept by the schedule from the slot that is being read.
         own = {_touching(op.view.buffer, False)} if isinstance(op, CopyIn) and op.view.buffer in self.awaited else set()
         conflicts = [earlier for earlier in pending - own if self.conflict(earlier, op, shared)]
-        pending = self.synchronize(block, op, conflicts, pending)
+        pending = self.synchronize(ops, op, conflicts, pending)
         if isinstance(op, CopyIn):  # its writes are ordered by `AwaitCopies`
             shared = []
         if scratch and scratch.has_barrier:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.gpu.ir.plan import PRODUCER_WARPS
 from tilewright.gpu.schedule import order, resources
 from tilewright.gpu.target import GpuTarget
@@ -21,7 +22,7 @@ from tilewright.targets.binary import Options
 
 Candidate = tuple[Schedule, ...]
 
-L2_STAGES = 3
+STREAMING = (4, True), (2, True), (3, False)  # stages, and whether tiles are copied or only asked into L2
 CHUNKED_THREADS, CHUNKED_BLOCKS = 512, 2  # two blocks overlap each other's passes, and can each keep a row of 100 KiB
 
 
@@ -39,10 +40,10 @@ def with_more_registers(kernel: ir.Kernel, starved: Schedule, options: Options) 
     """A schedule like one that has spilled, with fewer blocks on an SM or with more warps for its tiles."""
     assert starved.warps is not None and starved.blocks_per_sm is not None
     forced = options.schedule
-    can_add_warps = starved.mma and not starved.warp_specialize and not order.has_fixed_warps(kernel, options)
+    can_add_warps = not starved.warp_specialize and not starved.chunk and not order.has_fixed_warps(kernel, options)
     if starved.blocks_per_sm > 1 and forced.blocks_per_sm is None:
         relief = Schedule(blocks_per_sm=starved.blocks_per_sm - 1)
-    elif can_add_warps and starved.warps < 8 and forced.warps is None:
+    elif can_add_warps and starved.warps < (8 if starved.mma else 16) and forced.warps is None:
         relief = Schedule(warps=2 * starved.warps)
     else:
         return None
@@ -69,51 +70,105 @@ def alternatives(kernel: ir.Kernel, ranked: Sequence[Schedule], options: Options
     return *ranked[1:], *changed
 
 
+# ---- Without dots
+
+
 def _without_dots(kernel: ir.Kernel, target: GpuTarget, options: Options, asked: int) -> list[Candidate]:
     if target.warp_specialization and not options.any_launch and order.is_brief(kernel):
-        return [(Schedule(warps=resources.warps_for_brief(kernel, target, asked), order="persistent"),)]
+        warps = resources.warps_for_wide_accesses(kernel, target, asked)
+        return [(Schedule(warps=warps, order="persistent"),)]
     whole = Schedule(warps=resources.warps_for_tiles(kernel, target, asked))
-    if resources.largest_tile(kernel) <= resources.LARGEST_HELD_TILE:
-        return [(whole,), *_prefetching(kernel, target, whole)]
+    if resources.largest_tile(kernel) > resources.LARGEST_HELD_TILE:
+        return _for_long_rows(kernel, target, options, whole)
+    pipelined = _pipelined(kernel, target)
+    others = _other_warps(kernel, target, whole.warps or asked) if target.has_measured_costs else []
+    return [(whole,), *((whole | each,) for each in pipelined), *((Schedule(warps=each),) for each in others)]
+
+
+def _other_warps(kernel: ir.Kernel, target: GpuTarget, warps: int) -> list[int]:
+    """Fewer repeat less scalar work and meet less often. More need fewer registers each."""
+    held = resources.largest_tile(kernel) / (warps * target.lanes)
+    found = [resources.warps_for_wide_accesses(kernel, target, warps)]
+    if held <= resources.WIDE_ACCESS and any(op.blocks for op in kernel.walk()):
+        found.append(max(warps // 2, 1))
+    if warps <= 4 and held >= min(16 * warps, 32):
+        found.append(2 * warps)
+    return [each for each in dict.fromkeys(found) if each != warps]
+
+
+def _for_long_rows(kernel: ir.Kernel, target: GpuTarget, options: Options, whole: Schedule) -> list[Candidate]:
     chunked = Schedule(warps=CHUNKED_THREADS // target.lanes, chunk=usual_chunk(kernel), blocks_per_sm=CHUNKED_BLOCKS)
     # A tile that takes all of an SM's registers by itself is held whole only as a last resort.
     if resources.largest_tile(kernel) >= target.registers and options.schedule.chunk != 0:
         return [(chunked, whole)]
+    # A kernel that loops over such tiles reads them twice, and with two blocks on each SM they would not stay in L2.
+    if any(isinstance(op, ir.For) for op in kernel.walk()) and not options.schedule.chunk:
+        return [(whole, chunked)]
     return [(chunked,), (whole,)]
 
 
-def _prefetching(kernel: ir.Kernel, target: GpuTarget, plain: Schedule) -> list[Candidate]:
-    """For loops that the user asks to have pipelined, and those that few programs will run."""
+def _pipelined(kernel: ir.Kernel, target: GpuTarget) -> list[Schedule]:
+    """For loops that the user asks to have pipelined, those that few programs will run, and recurrences."""
     loops = [op for op in kernel.walk() if isinstance(op, ir.For)]
     hint = max((loop.stages or 1 for loop in loops), default=1)
     dealt_out = order.loops_dealt_out(kernel) if loops and target.l2_prefetch else []
-    found: list[Candidate] = [(plain | Schedule(stages=min(hint, DEEPEST)),)] if hint > 1 else []
-    if dealt_out and "l2" in (wishes := Loads(kernel).announcing_rows(dealt_out)):
-        found.append((plain | Schedule(stages=L2_STAGES, loads=wishes),))
+    found = [Schedule(stages=min(hint, DEEPEST))] if hint > 1 else []
+    for stages, may_copy in STREAMING if dealt_out else ():
+        wishes = Loads(kernel).streaming_rows(dealt_out, may_copy and target.async_copy)
+        found += [Schedule(stages=stages, loads=wishes)] * any(wish in ("l2", "cp.async") for wish in wishes)
+    if not found and any(constant(loop.stop) is None for loop in loops):
+        found.append(Schedule(stages=2))
     return found
+
+
+# ---- With dots
 
 
 def _with_dots(kernel: ir.Kernel, target: GpuTarget, options: Options, asked: int, is_fixed: bool) -> list[Candidate]:
     warps = asked if is_fixed else resources.warps_for_dots(kernel, target, asked)
     orientations = (True, False) if dots_to_transpose(kernel, target, warps) else (False,)
     lean = Schedule(loads=Loads(kernel).only_operands_of_inner_loops())
+    # Tiles that are too small for a target's asynchronous instructions have less overhead on fewer warps.
+    is_small = target.has_measured_costs and not is_fixed and not resources.has_async_atoms(kernel, target, warps)
+    may_halve = is_small and resources.warps_for_sums(kernel, target, warps // 2 or 1) < warps
+    counts = [warps, warps // 2] if may_halve else [warps]
 
-    specialized = []
+    specialized: list[Schedule] = []
     if target.warp_specialization and not options.any_launch and not order.observes_threads(kernel):
-        consumers = warps if is_fixed else max(warps, PRODUCER_WARPS)
-        specialized = [_specialized(kernel, target, consumers, transpose, lean) for transpose in orientations]
+        consumers = counts if is_fixed or is_small else [max(warps, PRODUCER_WARPS)]
+        consumers = [each for each in consumers if each >= PRODUCER_WARPS]
+        consumers = consumers or [warps if is_fixed else PRODUCER_WARPS] * bool(options.schedule.warp_specialize)
+        specialized = [Schedule(warps=each, transpose=transpose) for each in consumers for transpose in orientations]
 
-    plain = [Schedule(warps=warps, transpose=transpose) for transpose in orientations]
+    plain = [Schedule(warps=each, transpose=transpose) for each in counts for transpose in orientations]
     if not is_fixed:
-        plain.append(Schedule(warps=resources.warps_for_sums(kernel, target, asked), transpose=False))
-    return specialized + [_self_fetching(kernel, each, lean, options.num_stages) for each in dict.fromkeys(plain)]
+        plain += [Schedule(warps=each, transpose=False) for each in _near_asked(kernel, target, asked)]
+    found = [_specialized(kernel, target, outline, lean) for outline in specialized]
+    found += [_self_fetching(kernel, outline, lean, options.num_stages) for outline in dict.fromkeys(plain)]
+    if target.has_measured_costs and _has_loops(kernel):
+        usual = found[len(specialized)][0]
+        if options.num_stages == 2:  # with a stage to spare, copies start after the products do
+            found.append((usual | Schedule(stages=3),))
+        elif options.num_stages > 2 and is_small:  # shared memory is what limits such blocks
+            found.append((usual | Schedule(warps=counts[-1], stages=2),))
+    return found
 
 
-def _specialized(kernel: ir.Kernel, target: GpuTarget, warps: int, transpose: bool, lean: Schedule) -> Candidate:
+def _has_loops(kernel: ir.Kernel) -> bool:
+    return any(isinstance(op, ir.For | ir.While) for op in kernel.walk())
+
+
+def _near_asked(kernel: ir.Kernel, target: GpuTarget, asked: int) -> list[int]:
+    """Sums that do not live through a loop need not all be in registers at once, so the user's warps may do."""
+    may_do = asked >= PRODUCER_WARPS and not _has_loops(kernel)
+    return [resources.warps_for_sums(kernel, target, asked), *[asked] * may_do]
+
+
+def _specialized(kernel: ir.Kernel, target: GpuTarget, outline: Schedule, lean: Schedule) -> Candidate:
     program_order = order.natural_order(kernel, may_persist=True)
-    schedule = Schedule(warps=warps, warp_specialize=True, transpose=transpose, order=program_order)
+    schedule = outline | Schedule(warp_specialize=True, order=program_order)
     # One warpgroup would hold A at the cost of a second block on its SM, and four have no room.
-    if target.async_from_registers and warps == 2 * PRODUCER_WARPS:
+    if target.async_from_registers and outline.warps == 2 * PRODUCER_WARPS:
         return schedule | Schedule(hold_a=True), schedule, schedule | lean
     return schedule, schedule | lean
 

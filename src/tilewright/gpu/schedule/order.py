@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright import ir
 from tilewright.analysis.polynomial import OffsetPolynomials
 from tilewright.analysis.ranges import Ranges
+from tilewright.gpu.samples import trends
 from tilewright.gpu.schedule.resources import largest_tile
 from tilewright.gpu.transform.loads import is_fence
 from tilewright.passes.dead_code import live_ops
@@ -13,6 +14,7 @@ from tilewright.targets.binary import Options
 LARGEST_BRIEF_TILE = 256  # elements
 MOST_BRIEF_OPS = 200
 BRIEF_BLOCKS = 64  # for each SM: twice what it can hold, so that the hardware can still balance them
+UNEVEN_WAVES = 8  # likewise, of persistent blocks whose programs differ in length
 
 _THREAD_REGISTERS = ("%tid", "%ntid", "%laneid", "%warpid", "%nwarpid", "%ctaid", "%nctaid", "%lanemask")
 
@@ -46,8 +48,8 @@ def is_brief(kernel: ir.Kernel) -> bool:
     return len(ops) <= MOST_BRIEF_OPS and largest_tile(kernel) <= LARGEST_BRIEF_TILE
 
 
-def natural_order(kernel: ir.Kernel, may_persist: bool) -> str:
-    """Programs of equal length can be dealt out in advance. The hardware balances the others better than we could."""
+def natural_order(kernel: ir.Kernel, may_persist: bool) -> str | None:
+    """Programs of equal length can be dealt out in advance. For the others it depends on how many share an SM."""
     if reason := obstacle_to_reordering(kernel):
         if may_persist:
             kernel.remark(None, "order", f"not persistent: {reason}", declined=True)
@@ -56,21 +58,18 @@ def natural_order(kernel: ir.Kernel, may_persist: bool) -> str:
         return "longest_first"
     if not may_persist:
         return "grid"
-    if any(isinstance(op, ir.ProgramId) for op in live_ops(kernel.body, _what_work_depends_on(kernel))):
-        kernel.remark(None, "order", "not persistent: programs differ in length", declined=True)
-        return "grid"
-    return "persistent"
+    return None if differ_in_length(kernel) else "persistent"
+
+
+def differ_in_length(kernel: ir.Kernel) -> bool:
+    """Might two programs run different numbers of dots?"""
+    return any(isinstance(op, ir.ProgramId) for op in live_ops(kernel.body, _what_work_depends_on(kernel)))
 
 
 def longest_axis(kernel: ir.Kernel) -> int | None:
     """The axis of the grid along which programs have more and more iterations with dots."""
-    polynomials = OffsetPolynomials(Ranges(kernel))
-    for loop in _around_dots(kernel):
-        length = polynomials.difference(loop.stop, loop.start) if isinstance(loop, ir.For) else {}
-        axes = [_growing_axis(factor) for factors, c in length.items() if c > 0 for factor in factors]
-        if found := [axis for axis in axes if axis is not None]:
-            return found[0]
-    return None
+    loops = [op for op in _around_dots(kernel) if isinstance(op, ir.For)]
+    return next((axis for loop in loops for axis, trend in enumerate(trends(loop)) if trend > 0), None)
 
 
 def loops_dealt_out(kernel: ir.Kernel) -> list[ir.For]:
@@ -101,15 +100,3 @@ def _what_work_depends_on(kernel: ir.Kernel) -> list[ir.Value]:
         else:
             found += op.test.yields if isinstance(op, ir.While) else op.operands
     return found
-
-
-def _growing_axis(value: ir.Value, depth: int = 0) -> int | None:
-    match value.op:
-        case ir.ProgramId(axis):
-            return axis
-        case ir.Binary("add" | "mul" | "min" | "max", a, b) if depth < 8:
-            left = _growing_axis(a, depth + 1)
-            return _growing_axis(b, depth + 1) if left is None else left
-        case ir.Binary("div" | "rem" | "sub" | "shr", x, _) | ir.Cast(x) | ir.Hint(x) if depth < 8:
-            return _growing_axis(x, depth + 1)
-    return None

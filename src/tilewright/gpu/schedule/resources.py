@@ -19,6 +19,7 @@ SCALAR_PRODUCER = 40  # enough for driving TMA
 COPYING_PRODUCER = 56  # enough for working out each thread's own addresses
 OVERHEAD_REGISTERS = 28  # for addresses and counters, beside the tiles
 MOST_ACCUMULATORS = 160  # registers per thread
+WIDE_ACCESS = 8  # elements of 16 bits
 MOST_ELEMENTS = 64  # of one tile in one thread, in a kernel without dots
 LARGEST_HELD_TILE = 16384  # elements: half of a multiprocessor's registers go to two such tiles
 
@@ -32,9 +33,9 @@ def warps_for_tiles(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
     return min(max(warps, largest_tile(kernel) // (MOST_ELEMENTS * target.lanes)), target.max_threads // target.lanes)
 
 
-def warps_for_brief(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
+def warps_for_wide_accesses(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
     """Drops the warps that would leave threads with narrow accesses. A multiprocessor then holds more programs."""
-    return min(warps, max(largest_tile(kernel) // (4 * target.lanes), 1))
+    return min(warps, max(largest_tile(kernel) // (WIDE_ACCESS * target.lanes), 1))
 
 
 def warps_for_sums(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
@@ -62,6 +63,11 @@ def warps_for_dots(kernel: ir.Kernel, target: GpuTarget, warps: int) -> int:
     return warps
 
 
+def has_async_atoms(kernel: ir.Kernel, target: GpuTarget, warps: int) -> bool:
+    atoms = [choose_atom(op, target, max(warps, PRODUCER_WARPS)) for op in kernel.walk() if isinstance(op, ir.Dot)]
+    return any(atom and atom.is_async for atom in atoms)
+
+
 def _accumulators(block: ir.Block) -> int:
     """Elements in the few largest sums of a block. A dot that adds to another's result needs no room of its own."""
     dots = [op for op in block.ops if isinstance(op, ir.Dot)]
@@ -77,11 +83,16 @@ def peak_registers(kernel: ir.Kernel) -> int:
             op = value.op
             # What is made from small tiles and indices alone can be made an element at a time, as it is used.
             is_fleeting = isinstance(op, ir.Broadcast | ir.Const) or (
-                isinstance(op, ir.Elementwise) and all(costs.get(x) == 0 for x in op.operands)
+                isinstance(op, ir.Elementwise | ir.Reshape | ir.Permute) and all(costs.get(x) == 0 for x in op.operands)
             )
             is_free = is_fleeting or not value.shape
             costs[value] = 0 if is_free else -(-len(value.layout.registers) * value.element.bits // 32)
     cost = costs.__getitem__
+
+    def loaded_ahead(op: ir.Op) -> int:
+        if not isinstance(op, ir.For) or not op.unroll:
+            return 0
+        return (op.unroll - 1) * sum(cost(load.result) for load in op.body.ops if isinstance(load, ir.BoxLoad))
 
     def visit(block: ir.Block, live: set[ir.Value]) -> int:
         live.update(block.yields)
@@ -94,7 +105,8 @@ def peak_registers(kernel: ir.Kernel) -> int:
                 local = {value for each in (op, *inner.walk()) for block in each.blocks for value in block.defined()}
                 outside = set(inner.uses()) - local
                 needed |= outside
-                peak = max(peak, visit(inner, live | (outside if isinstance(op, ir.For | ir.While) else set())))
+                inner_peak = visit(inner, live | (outside if isinstance(op, ir.For | ir.While) else set()))
+                peak = max(peak, inner_peak + loaded_ahead(op))
             total += sum(map(cost, needed - live))
             live |= needed
             peak = max(peak, total + (cost(op.result) - cost(op.acc) if isinstance(op, Mma) else 0))

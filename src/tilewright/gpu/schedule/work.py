@@ -10,13 +10,15 @@ import dataclasses
 import math
 
 from tilewright import ir
-from tilewright.analysis.axis_info import padded
+from tilewright.analysis.axis_info import analyse_axes, padded
 from tilewright.gpu.ir import ops
 from tilewright.gpu.ir.plan import Plan, Role
-from tilewright.gpu.layout.shared import SECTOR
-from tilewright.gpu.schedule import resources
+from tilewright.gpu.layout.shared import SECTOR, WIDEST
+from tilewright.gpu.schedule import instructions, resources
+from tilewright.gpu.schedule.instructions import held
+from tilewright.gpu.schedule.traits import runs_of
 
-UNKNOWN_ITERATIONS = 16  # taken for a loop whose bounds are not constants
+SHARED_RUN = 4  # elements in a usual access to shared memory
 _FREE = ir.Broadcast, ir.Reshape, ir.Permute, ir.Const, ir.Hint, ir.Bitcast
 _MEETINGS = ops.Sync, ops.Wait, ops.AwaitCopies, ops.MmaWait, ops.ProxyFence, ir.Barrier
 
@@ -34,12 +36,19 @@ class Work:
     blocks_per_sm: int  # if the schedule says
     spill_bytes: int = 0
     is_serialized: bool = False
+    is_assembled: bool = False  # until then, `registers` are those of the tiles at their peak
+
+    # The kernel's `Traits`
+    small_grid: int = 1
+    large_grid: int = 1
+    own_bytes: float = 0
 
     # Instructions that one warp issues
     instructions: float = 0
     accesses: float = 0  # to global memory, by threads
     producer_instructions: float = 0
     shuffles: float = 0
+    special_functions: float = 0
     # Multiply-adds of 16 bits, or their worth
     wgmma: float = 0
     mma: float = 0
@@ -52,8 +61,14 @@ class Work:
     fetches: float = 0  # for one that began `stages - 1` iterations ago
     early_loads: float = 0  # for one that began an iteration ago
     meetings: float = 0  # barriers, and waits for matrix instructions
+    shuffle_rounds: float = 0
+    exchanges: float = 0  # for elements to come back from shared memory
     iterations: float = 0  # of all loops
     exits: int = 0  # ways of leaving before the main loop. Each stands for a program that is launched only to do so
+
+    @property
+    def has_dots(self) -> bool:
+        return bool(self.wgmma or self.mma)
 
 
 def count_work(plan: Plan) -> Work:
@@ -71,10 +86,11 @@ def count_work(plan: Plan) -> Work:
         blocks_per_sm=schedule.blocks_per_sm or 0,
     )
     if plan.producer:
-        _Counter(work, plan.producer, plan.target.lanes).block(plan.producer.kernel.body, 1, 1)
+        _Counter(work, plan.producer, plan.target.lanes).block(plan.producer.kernel.body, 1)
         work.producer_instructions = work.instructions + work.accesses
         work.instructions = work.accesses = work.meetings = work.iterations = work.stalls = 0
-    _Counter(work, role, plan.target.lanes).block(role.kernel.body, 1, 1)
+        work.shuffles = work.shuffle_rounds = work.exchanges = work.special_functions = 0
+    _Counter(work, role, plan.target.lanes).block(role.kernel.body, 1)
     work.exits = _early_exits(role.kernel.body)
     return work
 
@@ -88,15 +104,6 @@ def _early_exits(block: ir.Block) -> int:
     return 1 + _early_exits(last.then if last.then.ops else last.otherwise)
 
 
-def _iterations(loop: ir.For | ir.While, is_nested: bool) -> float:
-    if isinstance(loop, ir.For):
-        bounds = [value.op for value in (loop.start, loop.stop, loop.step)]
-        numbers = [bound.value for bound in bounds if isinstance(bound, ir.Const)]
-        if len(numbers) == 3 and numbers[2]:
-            return max(math.ceil((numbers[1] - numbers[0]) / numbers[2]), 0)
-    return math.sqrt(UNKNOWN_ITERATIONS) if is_nested else UNKNOWN_ITERATIONS
-
-
 def _size(value: ir.Value) -> int:
     return math.prod(value.shape) * value.element.size
 
@@ -105,14 +112,20 @@ class _Counter:
     def __init__(self, work: Work, role: Role, lanes: int) -> None:
         self.work, self.role, self.lanes = work, role, lanes
         self.threads = role.warps * lanes
+        self.axis_info = analyse_axes(role.kernel)
 
-    def block(self, block: ir.Block, times: float, unroll: int) -> None:
-        work = self.work
+    def block(self, block: ir.Block, times: float, owner: ir.Op | None = None) -> None:
+        work, is_loop = self.work, isinstance(owner, ir.For | ir.While)
+        unroll = (owner.unroll or 1) if isinstance(owner, ir.For) else 1
         loads_behind: dict[ir.Value, int] = {}  # the longest chain of loads that leads to each value
+        moving = set(block.args)
         floor = 0  # loads do not pass a store or a loop
         for op in block.ops:
             depth = max((loads_behind.get(x, 0) for x in op.operands), default=0)
-            if isinstance(op, ir.Load | ir.BoxLoad) and not op.early:
+            if any(x in moving for x in op.operands):
+                moving.update(op.results)
+            is_cached = is_loop and moving.isdisjoint(op.results)  # since the first iteration
+            if isinstance(op, ir.Load | ir.BoxLoad) and not op.early and not is_cached:
                 depth = max(depth, floor) + 1
             elif op.blocks or ops.writes_global(op):
                 floor = max(floor, depth)
@@ -128,35 +141,24 @@ class _Counter:
 
     def op(self, op: ir.Op, times: float) -> None:
         work = self.work
-        if isinstance(op, ir.For | ir.While):
-            has_loop = any(isinstance(inner, ir.For | ir.While) for inner in op.body.walk())
-            times *= _iterations(op, has_loop)
-            work.iterations += times
+        if isinstance(op, ir.For | ir.While | ir.If | ops.Programs):
+            times *= runs_of(op, self.axis_info.ranges)
+            work.iterations += times * isinstance(op, ir.For | ir.While)
             for block in op.blocks:
-                self.block(block, times, (op.unroll or 1) if isinstance(op, ir.For) else 1)
-        elif isinstance(op, ops.Programs):
-            self.block(op.body, times, 1)
-        elif isinstance(op, ir.If):
-            # A branch without an alternative mostly guards the whole of the work.
-            self.block(op.then, times / 2 if op.otherwise.ops else times, 1)
-            self.block(op.otherwise, times / 2 if op.then.ops else times, 1)
+                self.block(block, times, op)
         elif isinstance(op, ops.Mma):
             self.mma(op, times)
         elif isinstance(op, ir.Access):
             self.access(op, times)
         elif isinstance(op, _MEETINGS):
             work.meetings += times
-        elif not isinstance(op, _FREE):
+        elif not isinstance(op, _FREE) and not (isinstance(op, ir.Slice | ir.Concat) and not op.scratch):
             self.on_chip(op, times)
-
-    def held(self, value: ir.Value) -> int:
-        """Elements in each thread."""
-        return len(value.layout.registers) if value.shape else 1
 
     def mma(self, op: ops.Mma, times: float) -> None:
         work, (m, n) = self.work, map(padded, op.acc.shape[-2:])
-        k = padded(op.b_view.layout.shape[-2])
-        products = self.held(op.acc) * k  # of each thread: warps that hold copies repeat the work
+        k = padded(op.depth)
+        products = held(op.acc) * k  # of each thread: warps that hold copies repeat the work
         size = op.dtypes[0].size
         if op.atom is None:
             work.instructions += times * products
@@ -167,7 +169,7 @@ class _Counter:
         else:
             work.mma += times * products * self.threads * size / 2
             # Each warp reads the rows and columns of its own part, which is about square.
-            work.shared_traffic += times * k * size * self.role.warps * math.sqrt(self.lanes * self.held(op.acc)) * 2
+            work.shared_traffic += times * k * size * self.role.warps * math.sqrt(self.lanes * held(op.acc)) * 2
 
     def access(self, op: ir.Access, times: float) -> None:
         work = self.work
@@ -182,21 +184,38 @@ class _Counter:
             return
         tile = op.results[0] if op.results else getattr(op, "value", op.pointer)
         work.global_traffic += times * _size(tile)
-        layout = tile.layout
-        longest = max((layout.run(axis) for axis in range(len(tile.shape))), default=1) if layout else 1
-        run = min(longest, 16 // tile.element.size) if not op.pointer.shape else 1
-        work.accesses += times * (1 if isinstance(op, ops.CopyOut) else self.held(tile) / run)
+        if not isinstance(op, ir.BoxAccess):
+            work.accesses += times * held(tile)
+            return
+        work.accesses += times * (1 if isinstance(op, ops.CopyOut) else max(held(tile) / self.served(op, tile), 1))
+
+    def served(self, box: ir.BoxAccess, tile: ir.Value) -> int:
+        """How many of a thread's elements one access does for: neighbours, and repeats of them."""
+        neighbours = repeats = 1
+        for axis, stride in enumerate(box.strides):
+            run = tile.layout.run(axis)
+            neighbours = max(neighbours, min(self.axis_info.aligned_group(box, axis), run, WIDEST // tile.element.size))
+            repeats *= 1 if stride else min(self.axis_info.along(box.pointer, axis).constancy, run)
+        return neighbours * repeats
 
     def on_chip(self, op: ir.Op, times: float) -> None:
         work = self.work
-        tiles = [*op.results, *op.operands] if not isinstance(op, ir.Elementwise) else list(op.results)
-        work.instructions += times * max(map(self.held, tiles), default=1)
+        if isinstance(op, ir.Elementwise):
+            count = instructions.computed(op.result, self.axis_info)
+        else:
+            count = max(map(held, [*op.results, *op.operands]), default=1)
+        if isinstance(op, ops.SharedStore | ops.SharedLoad | ops.Convert):
+            count /= SHARED_RUN
+        work.instructions += times * count * instructions.for_each_element(op)
+        work.special_functions += times * count * instructions.is_special(op)
         if isinstance(op, ops.SharedStore | ops.SharedLoad):
             work.shared_traffic += times * op.view.layout.size
         if scratch := op.scratch:
             work.shared_traffic += times * 2 * (_size(op.x) if isinstance(op, ops.Convert) else scratch.buffer.size)
             work.meetings += times * scratch.has_barrier
+            work.exchanges += times
         if isinstance(op, ir.Combining):
             layout = op.inputs[0].layout
             rounds = sum(bool(basis & layout.axes.masks[op.axis]) for basis in layout.lanes)
-            work.shuffles += times * rounds * sum(map(self.held, op.results))
+            work.shuffles += times * rounds * sum(map(held, op.results))
+            work.shuffle_rounds += times * rounds

@@ -18,7 +18,7 @@ from tilewright.gpu.transform.atomics import is_accumulation
 from tilewright.gpu.transform.operands import behind_views
 from tilewright.gpu.transform.tensor_maps import TmaPlanner, tma_coordinates
 from tilewright.ir import Builder, Effect, Value
-from tilewright.passes.dead_code import live_ops
+from tilewright.passes.dead_code import backward_slice, live_ops
 
 NARROWEST_COPY = 4  # bytes
 SMALLEST_STREAMED = 1024  # bytes
@@ -86,19 +86,28 @@ class Loads:
         """The wishes that need the least shared memory."""
         return tuple("auto" if op in self.inputs and self.is_in_innermost_loop(op) else "direct" for op in self.wishes)
 
-    def announcing_rows(self, loops: Sequence[ir.For]) -> tuple[str, ...]:
-        """The wishes that prefetch into L2 the large tiles that these loops stream through."""
+    def streaming_rows(self, loops: Sequence[ir.For], may_copy: bool) -> tuple[str, ...]:
+        """The wishes for loops that stream through large tiles. What shared memory does not get is asked into L2."""
 
-        def streams(load: ir.Op) -> bool:
+        def wish(load: ir.Op) -> str:
             loop = self.around[load][-1] if self.is_in_innermost_loop(load) else None
             if not isinstance(load, ir.BoxLoad) or not isinstance(loop, ir.For) or loop not in loops or load.volatile:
-                return False
+                return "direct"
+            if not self.moves(load) or self.obstacle_to_knowing_address(load, loop):
+                return "direct"
             axis, unit = self.axis_info.contiguous_axis(load), load.result.element.size
-            is_dense = axis is not None and self.axis_info.contiguity(load, axis) * unit >= SECTOR
-            is_large = load.result.type.numel * unit >= SMALLEST_STREAMED
-            return is_dense and is_large and not self.obstacle_to_knowing_address(load, loop)
+            if load.result.type.numel * unit < SMALLEST_STREAMED:
+                return "registers"
+            if may_copy and not self.obstacle(load, loop) and isinstance(self.stage(load, by_tma=False), Staged):
+                return "cp.async"
+            return "l2" if axis is not None and self.axis_info.contiguity(load, axis) * unit >= SECTOR else "direct"
 
-        return tuple("l2" if streams(load) else "direct" for load in self.wishes)
+        return tuple(map(wish, self.wishes))
+
+    def moves(self, load: ir.Op) -> bool:
+        """If each iteration reads the same weights, they are in L1. Fetching them early only crowds their lines."""
+        body = self.block_of[load]
+        return not backward_slice(body, load.operands[:1]).isdisjoint(body.args)
 
     def _survey(self, block: ir.Block, around: tuple[ir.Op, ...]) -> None:
         for op in block.ops:

@@ -6,7 +6,7 @@ import dataclasses
 
 from tilewright import ir
 from tilewright.analysis.ranges import constant
-from tilewright.gpu.ir.ops import Mma, ScaledDot, SharedLoad, SharedStore
+from tilewright.gpu.ir.ops import Mma, ScaledDot, SharedLoad, SharedStore, views_of
 from tilewright.gpu.ir.storage import Buffer, View
 from tilewright.gpu.layout.rearranging import to_source
 from tilewright.gpu.layout.shared import SharedLayout, swizzled, swizzled_with_gaps
@@ -19,8 +19,8 @@ HELD_REGISTERS = 176  # a thread keeps an invariant A only while that, and all i
 HELD_FOR_ASYNC = 192  # more, since B and its addresses need no registers
 
 
-def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int, hold_for_async: bool = False) -> None:
-    """Turns each dot into an `Mma`. An operand that is not in shared memory yet is stored where it is computed.
+def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int, shared_bytes: int, hold_for_async: bool) -> None:
+    """Turns each dot into an `Mma`. An operand that is not in shared memory yet is stored there.
 
     A narrow asynchronous product spends longer reading A from shared memory than multiplying, hence `hold_for_async`.
     """
@@ -31,11 +31,21 @@ def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int, hold_for_as
                 mma = block.ops[at] = dot.result.op = placer.product(dot, choose_atom(dot, target, warps), block)
                 source = "registers" if mma.a else "shared memory"
                 kernel.remark(dot, "dot", f"{mma.atom or 'multiply-adds'}, A from {source}")
+    stores = {value: list(own.values()) for value, own in placer.stores.items()}
+    is_tight = 2 * sum(store.view.buffer.size for own in stores.values() for store in own) > shared_bytes
     for block in kernel.blocks():
-        ops: list[ir.Op] = [store for arg in block.args for store in placer.stores.get(arg, {}).values()]
-        for op in block.ops:
-            ops += [op, *(store for result in op.results for store in placer.stores.get(result, {}).values())]
-        block.ops = ops
+        _insert_stores(block, stores, is_tight)
+
+
+def _insert_stores(block: ir.Block, stores: dict[Value, list[SharedStore]], is_tight: bool) -> None:
+    """Storing at once frees an operand's registers. Where room is tight, storing late keeps fewer buffers live."""
+    waiting = [store for arg in block.args for store in stores.get(arg, ())]
+    for op in block.take_ops():
+        read = {view.buffer for inner in ir.Block(ops=[op]).walk() for view in views_of(inner)} if waiting else ()
+        due = [store for store in waiting if not is_tight or store.view.buffer in read]
+        block.ops += [*due, op]
+        waiting = [store for store in waiting if store not in due]
+        waiting += [store for result in op.results for store in stores.get(result, ())]
 
 
 class _Placer:

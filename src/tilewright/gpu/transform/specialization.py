@@ -21,6 +21,7 @@ from tilewright.ir import Builder, Value
 from tilewright.passes.dead_code import backward_slice, prune
 
 SMALL_LOAD = 2048  # bytes
+LARGEST_JOINED_SLOT = 64 << 10
 
 
 class Transfer(NamedTuple):
@@ -30,13 +31,14 @@ class Transfer(NamedTuple):
     loads: list[tuple[Staged, View]]
 
 
-def plan_transfers(loads: Loads) -> list[Transfer]:
-    """Empty if no dot in a loop would gain from a producer."""
+def plan_transfers(loads: Loads, is_persistent: bool) -> list[Transfer]:
+    """Empty if a producer could not run ahead of any dot, to its next iteration or its next program."""
     kernel, inputs, staged = loads.kernel, loads.inputs, []
     for op in loads.wishes:
         assert isinstance(op, ir.BoxLoad)
         is_wanted = op in inputs or not loads.main_loops.isdisjoint(loads.loops_around(op)[-1:])
-        if loads.may_travel(op, "tma", "cp.async") and (is_wanted or loads.wishes[op] != "auto"):
+        is_in_test = any(isinstance(loop, ir.While) and op in loop.test.walk() for loop in loads.around[op])
+        if loads.may_travel(op, "tma", "cp.async") and not is_in_test and (is_wanted or loads.wishes[op] != "auto"):
             found = loads.address_obstacle(op) or loads.stage(op, by_tma=loads.may_travel(op, "tma"))
             if isinstance(found, Staged):
                 staged.append(found)
@@ -44,7 +46,7 @@ def plan_transfers(loads: Loads) -> list[Transfer]:
                 kernel.remark(op, "load", f"not fetched by a producer: {found}", declined=True)
     for_addresses = backward_slice(kernel.body, [operand for each in staged for operand in each.load.operands])
     staged = [each for each in staged if each.load not in for_addresses]
-    if not any(each.load in inputs and loads.loops_around(each.load) for each in staged):
+    if not any(each.load in inputs and (is_persistent or loads.loops_around(each.load)) for each in staged):
         return []
     for each in staged:
         loads.travel[each.load] = "tma" if each.tma else "cp.async"
@@ -77,11 +79,24 @@ def _group(loads: Loads, staged: list[Staged]) -> list[list[Staged]]:
                 end = max(large, default=end) if len(dots) == 1 else min((at for at in large if at >= end), default=end)
         groups.setdefault((block, end), []).append(each)
     merged: list[list[Staged]] = []
-    for group in groups.values():
+    for group in _with_small_slots_joined(loads, list(groups.values())):
         issued = loads.position[group[-1].load]
         together = all(loads.position[_readers(loads, each.load)[0]] > issued for each in group)
         merged += [group] if together or loads.is_in_innermost_loop(group[0].load) else [[each] for each in group]
     return sorted(merged, key=lambda group: loads.position[group[-1].load])
+
+
+def _with_small_slots_joined(loads: Loads, groups: list[list[Staged]]) -> list[list[Staged]]:
+    """An iteration with many small tiles would spend longer at its slots than it gains by releasing some early."""
+    by_block: dict[ir.Block, list[list[Staged]]] = {}
+    for group in groups:
+        by_block.setdefault(loads.block_of[group[0].load], []).append(group)
+    found = []
+    for own in by_block.values():
+        joined = sorted((each for group in own for each in group), key=lambda each: loads.position[each.load])
+        is_small = sum(each.layout.size for each in joined) <= LARGEST_JOINED_SLOT
+        found += [joined] if len(own) > 2 and is_small and loads.is_in_innermost_loop(joined[0].load) else own
+    return found
 
 
 def _share_multibuffers(loads: Loads, groups: list[list[Staged]]) -> list[Transfer]:

@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 from tilewright import ir
+from tilewright.analysis.axis_info import padded
 from tilewright.analysis.overlap import Overlap
-from tilewright.gpu.ir.ops import Convert, CopyOut, Mma, TmaPlan
-from tilewright.gpu.ir.storage import Buffer
+from tilewright.gpu.ir.ops import CopyOut, Mma, TmaPlan
+from tilewright.gpu.ir.storage import TILE_ALIGNMENT, Buffer
 from tilewright.gpu.layout.algebra import Layout
-from tilewright.gpu.layout.shared import BANK_ROW
+from tilewright.gpu.layout.shared import BANK_ROW, SECTOR
 from tilewright.gpu.transform.tensor_maps import TmaPlanner, tma_coordinates
 from tilewright.passes.rewriter import Rewriter
 
 PIECE_ROWS = 16
+MOST_STAGED_APART = 32 << 10  # bytes, for the stores of one loop
+
+
+def _has_pieces(shape: ir.Shape, unit: int) -> bool:
+    return len(shape) == 2 and shape[0] >= PIECE_ROWS and shape[1] * unit >= SECTOR
+
+
+def _piece_shape(shape: ir.Shape, unit: int) -> ir.Shape:
+    return PIECE_ROWS, min(padded(shape[1]), BANK_ROW // unit)
 
 
 def piece_of(layout: Layout, unit: int) -> Layout | None:
     """The piece of a tile that one warp stages at a time, if each warp holds whole pieces."""
-    if len(layout.shape) != 2 or layout.copies or layout.shape[0] < PIECE_ROWS or layout.shape[1] * unit < 32:
+    if not _has_pieces(layout.shape, unit) or layout.copies:
         return None
-    shape = PIECE_ROWS, min(layout.axes.extents[1], BANK_ROW // unit)
+    shape = _piece_shape(layout.shape, unit)
     piece = layout.projected(shape)
     if piece.copies & (1 << len(layout.lanes)) - 1 or any(piece.warps):
         return None
@@ -34,31 +45,65 @@ def pieces_of(layout: Layout, piece: Layout) -> list[int]:
     return [register for register in layout.registers if not register & within]
 
 
-def store_by_tma(kernel: ir.Kernel, warps: int) -> tuple[Buffer, int]:
-    """Gives the staging buffer, with one piece a warp in each slot, and the number of slots that would be of use."""
-    rewriter, staging, most = Rewriter(kernel), Buffer(0), 0
+def choose_stores(kernel: ir.Kernel) -> list[ir.BoxStore]:
+    """Those that TMA could write. They need no coalesced layout, if theirs has whole pieces."""
     if ordered := next((op for op in kernel.walk() if op.effects & ir.Effect.ORDER), None):
         kernel.remark(ordered, "store", f"no TMA for stores: they must be ordered with this {ordered.mnemonic}", True)
-        return staging, most
+        return []
+    rewriter, chosen = Rewriter(kernel), []
     planner = TmaPlanner(kernel, rewriter.axis_info)
     for store in sorted(rewriter.ops(ir.BoxStore), key=lambda op: len(rewriter.around(op))):
-        value = store.value.op.x if isinstance(store.value.op, Convert) else store.value  # TMA takes any layout
-        piece = piece_of(value.layout, value.dtype.size)
-        if piece is None or value.dtype.is_bool or rewriter.axis_info.contiguous_axis(store) != 1:
+        unit = store.value.dtype.size
+        if not _has_pieces(store.shape, unit) or store.value.dtype.is_bool:
             continue
-        plan = planner.plan(store, piece.shape[1] * value.dtype.size, PIECE_ROWS)
+        if rewriter.axis_info.contiguous_axis(store) != 1:
+            continue
+        plan = _plan(planner, store)
         if _would_stall(rewriter, store):
             plan = "each iteration would have to wait until its stores are complete"
         if isinstance(plan, str):
             kernel.remark(store, "store", f"no TMA: {plan}", declined=True)
-            continue
-        with rewriter.replacing(store) as build:
-            _copy_out(build, dataclasses.replace(store, value=value), staging, plan, kernel.params)
-        piece_bytes = max(piece.axes.size * value.dtype.size, staging.alignment)
-        staging.slot_bytes = max(staging.slot_bytes, warps * piece_bytes)
-        most = max(most, len(pieces_of(value.layout, piece)))
-        kernel.remark(store, "store", "stored with TMA")
-    return staging, most
+        else:
+            chosen.append(store)
+    return chosen
+
+
+def _plan(planner: TmaPlanner, store: ir.BoxStore) -> TmaPlan | str:
+    unit = store.value.dtype.size
+    return planner.plan(store, _piece_shape(store.shape, unit)[1] * unit, PIECE_ROWS)
+
+
+def store_by_tma(kernel: ir.Kernel, chosen: Sequence[ir.BoxStore], warps: int) -> tuple[Buffer, int]:
+    """Gives the common staging buffer, with one piece a warp in each slot, and how many slots would be of use."""
+    rewriter, staging = Rewriter(kernel), Buffer(0)
+    planner = TmaPlanner(kernel, rewriter.axis_info)
+    for store in chosen:
+        plan = _plan(planner, store)
+        if isinstance(plan, TmaPlan) and piece_of(store.value.layout, store.value.dtype.size):
+            with rewriter.replacing(store) as build:
+                _copy_out(build, dataclasses.replace(store), staging, plan, kernel.params)
+            kernel.remark(store, "store", "stored with TMA")
+    for loop in rewriter.ops(ir.For):
+        _stage_apart(loop, warps)
+    sharing = [_own_staging(op, warps) for op in rewriter.ops(CopyOut) if op.staging is staging]
+    staging.slot_bytes = max((own.slot_bytes for own in sharing), default=0)
+    return staging, max((own.depth for own in sharing), default=0)
+
+
+def _own_staging(copy: CopyOut, warps: int) -> Buffer:
+    layout, unit = copy.value.layout, copy.value.dtype.size
+    piece = piece_of(layout, unit)
+    assert piece is not None
+    return Buffer(warps * max(piece.axes.size * unit, TILE_ALIGNMENT), len(pieces_of(layout, piece)))
+
+
+def _stage_apart(loop: ir.For, warps: int) -> None:
+    """With common slots, each of an iteration's stores would wait for TMA to read the one just before it."""
+    copies = [op for op in loop.body.ops if isinstance(op, CopyOut)]
+    buffers = [_own_staging(copy, warps) for copy in copies]
+    if len(copies) > 1 and sum(buffer.size for buffer in buffers) <= MOST_STAGED_APART:
+        for copy, buffer in zip(copies, buffers, strict=True):
+            copy.staging, copy.pending = buffer, len(copies) - 1
 
 
 def _would_stall(rewriter: Rewriter, store: ir.BoxStore) -> bool:

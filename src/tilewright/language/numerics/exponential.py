@@ -261,7 +261,7 @@ def cosh(x: tensor) -> tensor:
 
 def tanh(x: tensor) -> tensor:
     size, z = absolute(x), x * x
-    large = fma(1 / (quick_exp2(size * (2 * float(LOG2_E))) + 1), -2.0, 1.0)
+    large = 1 - 2 / (quick_exp2(size * (2 * float(LOG2_E))) + 1)
     return flip_sign(where(size < 0.6, fma(size * z, polynomial(z, fit.TANH), size), large), x)
 
 

@@ -46,6 +46,13 @@ class NvidiaArithmetic(GpuArithmetic):
         reciprocal = out.intrinsic("float", "nvvm.rcp.approx.ftz.f", out.arith("fmul", b, scale))
         return out.arith("fmul", out.arith("fmul", a, scale), reciprocal)
 
+    def divide_by_normal(self, a: Reg, b: Reg, is_a_normal: bool) -> Reg:
+        """The reciprocal of a huge `b` would be flushed. Both are quartered then, or always if that loses no bit."""
+        out = self.out
+        is_scaled = out.const("i1", 1) if is_a_normal else out.fcmp("ogt", b, 2.0**126)
+        a, b = (out.select(is_scaled, out.arith("fmul", x, 0.25), x) for x in (a, b))
+        return out.arith(f"fmul{self.contract}", a, out.intrinsic("float", "nvvm.rcp.approx.ftz.f", b))
+
     def to_integer(self, x: Reg, to: DType) -> Reg:
         if x.type == "float" and to.bits == 32:  # the instruction saturates by itself
             return self.out.intrinsic("i32", f"nvvm.f2{'' if to.is_signed else 'u'}i.rz", x)

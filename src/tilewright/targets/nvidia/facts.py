@@ -124,6 +124,7 @@ def target_named(name: str) -> GpuTarget:
         sm_threads=generation.sm_threads,
         sm_blocks=generation.sm_blocks,
         costs=costs._replace(wgmma=1 / generation.multiply_adds, mma=max(1 / generation.multiply_adds, costs.mma)),
+        has_measured_costs=capability == 90,
         predicated_loads=True,
         l2_prefetch=True,
         async_copy=capability >= 80,

@@ -8,6 +8,7 @@ from tilewright import ir
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.ir.ops import (
     Acquire,
+    Advance,
     Commit,
     CopyIn,
     CopyOut,
@@ -46,7 +47,6 @@ class Hopper(Nvidia):
         self.ping_pongs = any(isinstance(op, PingPong) for op in ops)
         plain = [op for op in ops if isinstance(op, SharedLoad) or (isinstance(op, Mma) and not op.is_async)]
         self.read_by_threads = {view.buffer for op in plain for view in views_of(op)}
-        self.cursors: dict[Multibuffer, Reg] = {}  # of the role being emitted: its slot, and in bit 31 its phase
         # Passing the warp's number through a shuffle tells ptxas that it may live in a uniform register.
         self.warp = out.effect(
             "i32", f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, {self.thread_id() >> 5}, i32 0, i32 31)"
@@ -84,9 +84,6 @@ class Hopper(Nvidia):
         def begin(direction: str, registers: int) -> None:
             if occupancy.reallocates:
                 asm(out, f"setmaxnreg.{direction}.sync.aligned.u32 {registers};")
-            self.cursors = {multibuffer: out.alloca("i32", 4) for multibuffer in multibuffers}
-            for cursor in self.cursors.values():
-                out.store(out.i32(0), cursor, 4)
 
         def produce() -> list[Reg]:
             begin("dec", occupancy.producer_registers)
@@ -119,23 +116,6 @@ class Hopper(Nvidia):
         """The barrier that says that the slot is empty follows those of all slots."""
         return self.shared_start() + multibuffer.barriers + slot * 8
 
-    def take_slot(self, multibuffer: Multibuffer, when_full: bool, waits: Reg) -> Reg:
-        """Moves on to the role's next slot. The threads for which `waits` holds wait for it to be full or empty."""
-        out, cursor = self.out, self.out.load("i32", self.cursors[multibuffer], 4)
-        slot, phase = cursor & 0xFFFF if multibuffer.depth > 1 else out.i32(0), cursor >> 31
-        barrier = self.full_barrier(multibuffer, slot) + (0 if when_full else 8 * multibuffer.greatest_depth)
-        text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
-        out.branch(waits, lambda: asm(out, text, barrier, phase if when_full else phase ^ 1), list)
-        last = out.i32(multibuffer.depth - 1)
-        if multibuffer.spare_depth:
-            (size,) = asm(out, "mov.u32 $0, %dynamic_smem_size;", results=["i32"], pure=True)
-            last = out.select(
-                out.icmp("ugt", size, self.plan.resources.shared_bytes), last + multibuffer.spare_depth, last
-            )
-        step = out.select(out.icmp("eq", slot, last), out.i32(1 << 31) - last, 1)
-        out.store(cursor + step, self.cursors[multibuffer], 4)
-        return slot
-
 
 def hopper_of(t: Threads) -> Hopper:
     assert isinstance(t.gpu, Hopper)
@@ -157,13 +137,38 @@ def as_leader(t: Threads, emit: Callable[[], object]) -> None:
         emit()
 
 
+def _slot_at(cursor: Reg, multibuffer: Multibuffer) -> Reg:
+    return cursor & 0xFFFF if multibuffer.depth > 1 else cursor.out.i32(0)
+
+
+def _take_slot(t: Threads, op: Acquire | Wait, waits: Reg) -> Reg:
+    """The threads for which `waits` holds wait for the cursor's slot to be empty, or full."""
+    assert op.cursor is not None
+    cursor, multibuffer = t.scalar(op.cursor), op.multibuffer
+    slot, phase = _slot_at(cursor, multibuffer), cursor >> 31
+    barrier = hopper_of(t).full_barrier(multibuffer, slot)
+    if isinstance(op, Acquire):
+        barrier, phase = barrier + 8 * multibuffer.greatest_depth, phase ^ 1
+    text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
+    t.out.branch(waits, lambda: asm(t.out, text, barrier, phase), list)
+    return slot
+
+
+@lowers(Advance, table=Hopper.lowerings)
+def _advance(t: Threads, op: Advance) -> None:
+    out, cursor, last = t.out, t.scalar(op.cursor), t.out.i32(op.multibuffer.depth - 1)
+    if spare := op.multibuffer.spare_depth:
+        (size,) = asm(out, "mov.u32 $0, %dynamic_smem_size;", results=["i32"], pure=True)
+        last = out.select(out.icmp("ugt", size, hopper_of(t).plan.resources.shared_bytes), last + spare, last)
+    is_last = out.icmp("eq", _slot_at(cursor, op.multibuffer), last)
+    t.tiles[op.result] = {0: cursor + out.select(is_last, out.i32(1 << 31) - last, 1)}
+
+
 @lowers(Acquire, table=Hopper.lowerings)
 def _acquire(t: Threads, op: Acquire) -> None:
     gpu = hopper_of(t)
     # Nobody waits for a thread that adds nothing to the slot. Two phases behind, that thread would wait for ever.
-    slot = gpu.take_slot(
-        op.multibuffer, when_full=False, waits=t.true if op.multibuffer.by_threads else in_first_warp(t)
-    )
+    slot = _take_slot(t, op, waits=t.true if op.multibuffer.by_threads else in_first_warp(t))
     if op.tma_bytes:
         text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {op.tma_bytes};"
         barrier = gpu.full_barrier(op.multibuffer, slot)
@@ -180,7 +185,7 @@ def _commit(t: Threads, op: Commit) -> None:
 
 @lowers(Wait, table=Hopper.lowerings)
 def _wait(t: Threads, op: Wait) -> None:
-    t.tiles[op.result] = {0: hopper_of(t).take_slot(op.multibuffer, when_full=True, waits=t.true)}
+    t.tiles[op.result] = {0: _take_slot(t, op, waits=t.true)}
 
 
 @lowers(Release, table=Hopper.lowerings)

@@ -61,6 +61,13 @@ class Nvidia(Instructions):
     def shuffle(self, word: Reg, distance: int) -> Reg:
         return self.out.effect("i32", f"call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, {word}, i32 {distance}, i32 31)")
 
+    def reduce_warp(self, fn: str, dtype: ir.Element, value: Reg) -> Reg | None:
+        """Its result is uniform too, so a loop that it bounds keeps its addresses in uniform registers."""
+        if self.capability < 80 or dtype not in (ir.i32, ir.u32) or fn == "mul":
+            return None
+        type = "b32" if fn in ("and", "or", "xor") else "s32" if dtype is ir.i32 else "u32"
+        return asm(self.out, f"redux.sync.{fn}.{type} $0, $1, 0xffffffff;", value, results=["i32"])[0]
+
     def barrier(self, number: int, threads: int) -> None:
         asm(self.out, f"bar.sync {number}, {threads};" if number else "bar.sync 0;")
 

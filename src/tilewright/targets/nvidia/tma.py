@@ -89,7 +89,7 @@ def _copy_out(t: Threads, op: CopyOut) -> None:
     batches = [heads] if slots >= len(heads) else [[head] for head in heads]
     for number, batch in enumerate(batches):
         if number == 0 or number >= slots:
-            asm(out, f"cp.async.bulk.wait_group.read {slots - 1 if number else 0};")
+            asm(out, f"cp.async.bulk.wait_group.read {slots - 1 if number else op.pending};")
             gpu.warp_barrier()
         starts = [own + heads.index(head) % slots * op.staging.slot_bytes for head in batch]
         for head, start in zip(batch, starts, strict=True):

@@ -66,7 +66,7 @@ def _multiply(t: Threads, op: Mma) -> None:
     if op.atom is None or not op.is_async:
         products.multiply(t, op)
         return
-    out, atom, layout, acc, depth = t.out, op.atom, t.layout(op), t.tiles[op.acc], op.b_view.layout.shape[0]
+    out, atom, layout, acc, depth = t.out, op.atom, t.layout(op), t.tiles[op.acc], op.depth
     axes, dtype = layout.axes, op.dtypes[0]
     a_layout = operand_layout(layout, (layout.shape[0], depth), atom.a, -1)
     b = _describe(t, op.b_view, op.b_slot, operand_layout(layout, op.b_view.layout.shape, atom.b, -2), 0)
@@ -87,7 +87,7 @@ def _multiply(t: Threads, op: Mma) -> None:
     for k in range(0, depth, atom.k):
         first = 0
         for m, n, width in blocks:
-            text += b.at("b", len(names), k, n)
+            text += b.at("b", len(names), op.first_k + k, n)
             if a:
                 text, left = text + a.at("a", len(names) + 1, m, k), "a"
             else:

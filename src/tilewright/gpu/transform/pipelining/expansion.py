@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright import ir
 from tilewright.analysis.ranges import Ranges, constant
-from tilewright.gpu.ir.ops import CopyIn, PrefetchBox, Release
+from tilewright.gpu.ir.ops import CopyIn, PrefetchBox, Programs, Release
 from tilewright.ir import Builder, Op, Value
 from tilewright.passes.dead_code import backward_slice
 
@@ -27,7 +27,7 @@ Loop = ir.For | ir.While
 Copies = dict[Value, Value]  # from the loop's own values to those of one copy of an iteration
 
 
-def carry(loop: Loop, inits: Sequence[Value]) -> list[Value]:
+def carry(loop: Loop | Programs, inits: Sequence[Value]) -> list[Value]:
     """Makes the loop carry more values, and gives them as its body sees them. The caller adds their yields."""
     loop.inits += tuple(inits)
     loop.results += tuple(init.twin(loop) for init in inits)

@@ -5,37 +5,16 @@ from __future__ import annotations
 from collections import Counter
 
 from tilewright import ir
-from tilewright.analysis.effects import effects_within
-from tilewright.analysis.ranges import constant
 from tilewright.gpu.ir.ops import CommitCopies, CopyIn, Mma, MmaWait, PingPong, Release, SharedStore, Wait
 from tilewright.gpu.ir.storage import Multibuffer
+from tilewright.gpu.transform.operands import behind_views
 from tilewright.gpu.transform.pipelining.expansion import run_behind
+from tilewright.gpu.transform.pipelining.issue_order import has_statements
 from tilewright.ir import Builder, Effect, Value
 
 
 def place_waits(kernel: ir.Kernel) -> None:
     _Flight(kernel.body, {}).run()
-
-
-def start_together(block: ir.Block) -> None:
-    """Moves a product that needs only slots up to the like one before it, so that it runs beside that one's sequel."""
-    previous: ir.Op | None = None
-    for op in list(block.ops):
-        for inner in op.blocks:
-            start_together(inner)
-        if _has_statements(op):
-            previous = None
-        if not isinstance(op, Mma) or not op.is_async or constant(op.acc) != 0:
-            continue
-        local = [x.op for x in op.operands if x.op and x.op in block.ops]
-        in_multibuffers = all(isinstance(view.buffer, Multibuffer) for view in op.views)
-        if previous and in_multibuffers and all(isinstance(each, Wait) and each.multibuffer.in_loop for each in local):
-            for each in (*local, op):
-                if block.ops.index(each) > block.ops.index(previous):
-                    block.ops.remove(each)
-                    block.ops.insert(block.ops.index(previous) + 1, each)
-                    previous = each
-        previous = op
 
 
 class _Flight:
@@ -58,11 +37,7 @@ class _Flight:
                 needed = needed[1:] if uses[op.acc] == 1 else needed
             blocking = [at for at, mma in enumerate(self.flying) if mma.result in needed or mma.a in overwritten]
             starves = isinstance(op, Wait) and not all(release.multibuffer.in_loop for release in self.held)
-            if (
-                _has_statements(op)
-                or starves
-                or (op.effects & Effect.WRITE and not isinstance(op, Wait | Release | PingPong | CopyIn | CommitCopies))
-            ):
+            if has_statements(op) or starves or (op.effects & Effect.WRITE and not self._may_run_beside(op)):
                 self.land(len(self.flying))
             elif blocking:
                 self.land(blocking[-1] + 1)
@@ -80,6 +55,12 @@ class _Flight:
         self.land(len(self.flying))
         block.yields = [self.renamed.get(value, value) for value in block.yields]
 
+    def _may_run_beside(self, op: ir.Op) -> bool:
+        if isinstance(op, ir.BoxStore):
+            in_flight = {behind_views(x)[0] for mma in self.flying for x in mma.operands}
+            return behind_views(op.value)[0] not in in_flight
+        return isinstance(op, Wait | Release | PingPong | CopyIn | CommitCopies)
+
     def _is_read(self, slot: Value) -> bool:
         return any(slot in (mma.a_slot, mma.b_slot) for mma in self.flying)
 
@@ -90,7 +71,8 @@ class _Flight:
         landed, self.flying = self.flying[:count], self.flying[count:]
         continued = {mma.acc for mma in landed + self.flying}
         values = tuple(mma.result for mma in landed if mma.result not in continued)
-        wait = self.build.emit(MmaWait(values, len(self.flying), tuple(view for mma in landed for view in mma.views)))
+        views = tuple(view for mma in landed for view in mma.views)
+        wait = self.build.emit(MmaWait(values, len(self.flying), views, span=landed[0].span))
         self.renamed.update(zip(values, wait.results, strict=True))
         self.block.ops += [release for release in self.held if not self._is_read(release.slot)]
         self.held = [release for release in self.held if self._is_read(release.slot)]
@@ -105,15 +87,11 @@ class _Flight:
         sums = tuple(result for result, value in zip(loop.results, body.yields, strict=True) if value.op in mmas)
         views = tuple(view for mma in mmas for view in mma.views)
         with build.inside(body):
-            build.emit(MmaWait((), len(mmas), views))
+            build.emit(MmaWait((), len(mmas), views, span=mmas[0].span))
         last_releases = run_behind(build, loop, [op for op in body.ops if isinstance(op, Release)])
         self.block.ops.append(loop)
-        self.renamed.update(zip(sums, build.emit(MmaWait(sums, 0, views)).results, strict=True))
+        self.renamed.update(zip(sums, build.emit(MmaWait(sums, 0, views, span=mmas[0].span)).results, strict=True))
         self.block.ops += last_releases
-
-
-def _has_statements(op: ir.Op) -> bool:
-    return isinstance(op, ir.For | ir.While) or (isinstance(op, ir.If) and bool(effects_within(op)))
 
 
 def _only_accumulates(loop: ir.For) -> bool:

@@ -102,7 +102,8 @@ def _choose_copies(loads: Loads, loop: Loop, target: GpuTarget, depth: int) -> l
     staged = []
     for load in tiles if target.async_copy else ():
         is_vector = load.result.type.numel == max(load.shape)
-        is_wanted = load in loads.inputs or not is_vector or not loads.dots or loads.wishes[load] != "auto"
+        is_wanted = load in loads.inputs or not is_vector if loads.dots else loads.moves(load)
+        is_wanted |= loads.wishes[load] != "auto"
         if is_wanted and load not in for_addresses and not loads.address_obstacle(load, loop):
             found = loads.stage(load, by_tma=False)
             if isinstance(found, Staged):
@@ -134,13 +135,14 @@ def _choose_prefetches(loads: Loads, loop: Loop, threads: int, copied: Collectio
     for load in loop.body.ops:
         if not isinstance(load, AnyLoad) or load in copied:
             continue
-        if not (loads.may_travel(load, "registers") if isinstance(load, ir.BoxLoad) else loads.dots):
+        wish = loads.wishes.get(load, "auto")
+        if wish != "registers" and not (wish == "auto" and (loads.dots or loads.moves(load))):
             continue
         is_operand, registers = load in loads.inputs or not loads.dots, _registers(load.result, threads)
         reason = loads.address_obstacle(load, loop)
         if not reason and not backward_slice(ir.Block(ops=[loop]), [load]).isdisjoint(copied):
             reason = "its address depends on a tile that goes through shared memory"
-        if not reason and registers > rooms[is_operand] and loads.wishes.get(load) != "registers":
+        if not reason and registers > rooms[is_operand] and wish != "registers":
             reason = "it would take too many registers"
         if reason:
             loads.kernel.remark(load, "load", f"not prefetched: {reason}", declined=True)

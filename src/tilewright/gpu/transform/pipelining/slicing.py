@@ -1,0 +1,38 @@
+"""Cuts a product along K where its A is unpacked in registers, so that unpacking runs beside the tensor cores.
+
+    a = unpack(w)                       a0 = unpack(w[:, :32]);  acc += a0 @ x[:32]
+    acc += a @ x            ->          a1 = unpack(w[:, 32:]);  acc += a1 @ x[32:]      a1 is made while a0 is in use
+
+Only the product is cut here. Each slice of A is some of a thread's registers, and the assembler computes those last.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tilewright import ir
+from tilewright.analysis.axis_info import padded
+from tilewright.gpu.ir.ops import Mma
+from tilewright.passes.rewriter import Rewriter
+
+SLICE_REGISTERS = 16  # of each thread
+
+
+def slice_unpacked_products(kernel: ir.Kernel, threads: int) -> None:
+    rewriter = Rewriter(kernel)
+    mmas = rewriter.ops(Mma)
+    for mma in mmas:
+        is_alone = sum(rewriter.block_of(other) is rewriter.block_of(mma) for other in mmas) == 1
+        if not (mma.is_async and mma.a and is_alone and rewriter.loops_around(mma)) or mma.holds_a or mma.scales:
+            continue
+        depth, registers = mma.a.shape[1], mma.a.type.numel * mma.a.element.size // (4 * threads)
+        step = max(depth * SLICE_REGISTERS // max(registers, 1), mma.atom.k)
+        if step >= depth or mma.a.shape != tuple(map(padded, mma.a.shape)):
+            continue
+        with rewriter.replacing(mma) as build:
+            total = mma.acc
+            for start in range(0, depth, step):
+                a = build(ir.Slice(mma.a, 1, start, step, 1))
+                total = build(dataclasses.replace(mma, acc=total, a=a, first_k=start))
+            rewriter.replace_uses(mma.result, total)
+        kernel.remark(mma, "dot", f"in {depth // step} slices along K, each unpacked while the last is multiplied")
