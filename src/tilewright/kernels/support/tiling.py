@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+from tilewright.gpu.schedule import cost
+from tilewright.gpu.schedule.work import Work
 from tilewright.kernels.support.arrays import Array, on_host
 from tilewright.runtime import devices
 from tilewright.runtime.arrays import HOST, torch_place
+from tilewright.targets.nvidia.facts import target_named
 
 Config = dict[str, Any]
 
@@ -73,11 +76,8 @@ class Plan(NamedTuple):
         return {"TM": self.TM, "TN": self.TN, "TK": self.TK, "num_warps": self.num_warps, "num_stages": self.num_stages}
 
 
-# A model of the device, in cycles. It was fitted on a Hopper card; only the ratios matter.
-MULTIPLY_ADDS_PER_CYCLE = 2048  # of 16-bit operands, for each multiprocessor
-FED_BYTES_PER_CYCLE = 120  # from the L2 cache to the tensor cores, for each multiprocessor
-FRESH_BYTES_PER_CYCLE = 15  # from memory, for each multiprocessor when all are busy
-TILE_CYCLES = 300  # to begin and end a tile, besides writing it
+MODELLED = target_named("sm_90")  # whose costs were measured; only the ratios matter
+SLOW_PRODUCTS = 16  # times the cycles, for a multiply-add that tensor cores do not make
 SECOND_LAUNCH_CYCLES = 5000
 
 # A width of 224 fills whole waves for some shapes that 256 does not. Other odd widths were measured, and did not pay.
@@ -88,20 +88,33 @@ SINGLE_TILES = ((128, 128), (128, 64), (64, 64), (32, 32), (64, 16), (16, 64))  
 
 
 def _cycles(machine: Machine, plan: Plan, batch: int, M: int, N: int, K: int, itemsize: int, gathered: bool) -> float:
-    TM, TN, TK, splits = plan[:4]
-    waves = cdiv(batch * cdiv(M, TM) * cdiv(N, TN) * splits, machine.processors)
-    multiplying = TM * TN / (MULTIPLY_ADDS_PER_CYCLE * 2 / itemsize if itemsize <= 2 else 128)
-    loading = ((3 if gathered else 2) * TM + TN) * itemsize / FED_BYTES_PER_CYCLE  # rows cost more than columns
-    total = waves * (cdiv(cdiv(K, TK), splits) * TK * _overlapped(multiplying, loading) + TILE_CYCLES + TM * TN / 32)
-    total = _overlapped(total, batch * (M + N) * K * itemsize / (machine.processors * FRESH_BYTES_PER_CYCLE))
-    if splits > 1:
-        total += SECOND_LAUNCH_CYCLES + 4 * splits * batch * M * N / (machine.processors * FRESH_BYTES_PER_CYCLE)
-    return total * (1.02 if TN & (TN - 1) else 1)  # an odd width must earn its compilation
+    """What the compiler's cost model makes of the work that a plan will become."""
+    tiles = batch * cdiv(M, plan.TM) * cdiv(N, plan.TN) * plan.splits
+    waves = cdiv(tiles, machine.processors)
+    work = _product_work(plan, cdiv(cdiv(K, plan.TK), plan.splits), itemsize, gathered)
+    work.own_bytes = batch * (M + N) * K * itemsize / (waves * machine.processors)
+    total = waves * cost.predict(work, MODELLED)
+    if plan.splits > 1:
+        total += (
+            SECOND_LAUNCH_CYCLES + 4 * plan.splits * batch * M * N * MODELLED.costs.memory_byte / machine.processors
+        )
+    return total * (1.02 if plan.TN & (plan.TN - 1) else 1)  # an odd width must earn its compilation
 
 
-def _overlapped(a: float, b: float) -> float:
-    """Two jobs that run side by side take a little longer than the longer one."""
-    return (a**4 + b**4) ** 0.25
+def _product_work(plan: Plan, steps: int, itemsize: int, gathered: bool) -> Work:
+    """Of one tile, in a persistent block with a producer."""
+    TM, TN, TK, _, warps, stages = plan
+    threads = warps * MODELLED.lanes
+    work = Work(
+        warps, threads, 0, 0, stages, has_producer=True, is_persistent=True, is_overlapped=True, blocks_per_sm=1
+    )
+    work.iterations = work.fetches = work.meetings = steps
+    work.wgmma = steps * TM * TN * TK * (itemsize / 2 if itemsize <= 2 else SLOW_PRODUCTS)
+    work.global_traffic = steps * (TM + TN) * TK * itemsize
+    work.shared_traffic = work.global_traffic + steps * TK * itemsize * (TM + TN * cdiv(TM, 64))
+    work.instructions = 2 * TM * TN / threads + 16 * steps
+    work.producer_instructions = steps * (16 + gathered * TM * TK * itemsize / 256)
+    return work
 
 
 def candidate_plans(machine: Machine, itemsize: int, may_split: bool) -> list[Plan]:
