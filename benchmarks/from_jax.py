@@ -2,7 +2,7 @@
 """Trains a JAX model through the kernel library under `jax.jit`, and times the same kernels from JAX and from PyTorch.
 
 Both run on JAX's default device, in chains of launches that each read the last one's result. They take turns, and the
-least time of each counts. A launch takes the chain's time over its length.
+least time of each counts. A launch takes the chain's time over its length. On a GPU, the profiler times the kernel.
 """
 
 import argparse
@@ -42,6 +42,13 @@ def matmul(a: tl.tensor, b: tl.tensor, N: tl.constexpr, out: tl.tensor) -> None:
     tl.store(out + m[:, None] * N + n, total)
 
 
+def least_on_card(call: Callable[[], object], name: str) -> float:
+    """In microseconds. PyTorch's profiler sees every kernel of the process, whoever launches it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+    return min(event.device_time for event in profile.events() if event.name == name)
+
+
 def compare(kernel: tw.JITFunction, grid: tuple[int, ...], n: int, seconds: float) -> None:
     arrays = [np.random.default_rng(seed).standard_normal((n, n), np.float32) / n**0.5 for seed in range(2)]
     in_jax = [jnp.asarray(array, jnp.float16) for array in arrays]
@@ -63,8 +70,11 @@ def compare(kernel: tw.JITFunction, grid: tuple[int, ...], n: int, seconds: floa
 
     np.testing.assert_array_equal(chain(*in_jax), from_torch().cpu().numpy())
     calls = [lambda: chain(*in_jax).block_until_ready(), from_torch]
-    ours, theirs = (each / CHAIN * 1e6 for each in least_seconds(calls, seconds))
-    print(f"{kernel.__name__:8} {n:6} {ours:12.1f} {theirs:16.1f} {ours / theirs:8.2f}", flush=True)
+    timings = {"launch": [each / CHAIN * 1e6 for each in least_seconds(calls, seconds)]}
+    if x.is_cuda:
+        timings["kernel"] = [least_on_card(call, kernel.__name__) for call in calls]
+    for what, (ours, theirs) in timings.items():
+        print(f"{kernel.__name__:8} {n:6} {what:>7} {ours:12.1f} {theirs:16.1f} {ours / theirs:8.2f}", flush=True)
 
 
 def train(multiply: Callable[..., jax.Array], cross_entropy: Callable[..., jax.Array]) -> np.ndarray:
@@ -96,8 +106,8 @@ def main() -> None:
     print(
         f"The loss falls from {ours[0]:.4f} to {ours[-1]:.4f}, within {abs(ours / plain - 1).max():.1e} of JAX's own."
     )
-    print(f"{'':8} {'side':>6} {'from JAX, us':>12} {'from PyTorch, us':>16} {'ratio':>8}", flush=True)
-    for n in (256, 512) if TORCH_DEVICE == "cpu" else (256, 4096, 8192):
+    print(f"{'':8} {'side':>6} {'':7} {'from JAX, us':>12} {'from PyTorch, us':>16} {'ratio':>8}", flush=True)
+    for n in (256, 512) if TORCH_DEVICE == "cpu" else (256, 2048, 4096):
         compare(add, (n * n // 1024,), n, seconds)
         compare(matmul, (n // 128, n // 128), n, seconds)
 

@@ -89,6 +89,19 @@ def test_unpacked_weights_are_multiplied_in_slices(schedule):
 
 
 @tw.jit
+def unpacking_twice(packed, x, out, K):
+    unpacking(packed, x, out, K)
+    unpacking(packed + 64 * K, x, out + 64 * 32, K)
+
+
+def test_each_loop_of_a_kernel_is_sliced():
+    packed, x, out = whole((128, 512), np.int8), whole((512, 32), np.float16), np.zeros((128, 32), np.float32)
+    compiled = run(unpacking_twice, (1,), packed, x, out, 512, schedule="warp_specialize=no")
+    same(out, (packed & 3).astype(np.float32) @ x)
+    assert compiled.asm["stage:final"].count("= mma ") == 8
+
+
+@tw.jit
 def one_product(a, b, out, rows):
     i, j = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     at = tl.program_id(0) * 4096 + i * 64 + j

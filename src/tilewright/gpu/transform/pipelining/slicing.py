@@ -20,10 +20,9 @@ SLICE_REGISTERS = 16  # of each thread
 
 def slice_unpacked_products(kernel: ir.Kernel, threads: int) -> None:
     rewriter = Rewriter(kernel)
-    mmas = rewriter.ops(Mma)
-    for mma in mmas:
-        is_alone = sum(rewriter.block_of(other) is rewriter.block_of(mma) for other in mmas) == 1
-        if not (mma.is_async and mma.a and is_alone and rewriter.loops_around(mma)) or mma.holds_a or mma.scales:
+    in_blocks = [[op for op in block.ops if isinstance(op, Mma)] for block in kernel.blocks()]
+    for mma in (products[0] for products in in_blocks if len(products) == 1):
+        if not (mma.is_async and mma.a and rewriter.loops_around(mma)) or mma.holds_a or mma.scales:
             continue
         depth, registers = mma.a.shape[1], mma.a.type.numel * mma.a.element.size // (4 * threads)
         step = max(depth * SLICE_REGISTERS // max(registers, 1), mma.atom.k)
