@@ -5,6 +5,7 @@ A candidate is some schedules, each asking for less than the one before. The fir
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ def with_more_registers(kernel: ir.Kernel, starved: Schedule, options: Options) 
 
 
 def alternatives(kernel: ir.Kernel, ranked: Sequence[Schedule], options: Options) -> tuple[Schedule, ...]:
-    """What a search might try besides the first of the ranked candidates: the others, and then small changes to it."""
+    """What a search might try besides the best candidate: the others, and small changes to it, in turn."""
     best = ranked[0]
     assert best.warps is not None and best.blocks_per_sm is not None
     changes: list[dict[str, Any]] = []
@@ -66,8 +67,9 @@ def alternatives(kernel: ir.Kernel, ranked: Sequence[Schedule], options: Options
     else:
         changes += [{"order": "grid"}, {"order": "persistent"}, *({"unroll": count} for count in (1, 2, 4))]
         changes += [{"stages": stages} for stages in (1, 2, 4)] * any(isinstance(op, ir.For) for op in kernel.walk())
-    changed = [best.outline() | Schedule(**each) for each in changes if Schedule(**each).differences(best)]
-    return *ranked[1:], *changed
+    taken = {each.differences(best) for each in ranked}
+    changed = [best.outline() | Schedule(**each) for each in changes if Schedule(**each).differences(best) not in taken]
+    return tuple(each for pair in itertools.zip_longest(ranked[1:], changed) for each in pair if each)
 
 
 # ---- Without dots

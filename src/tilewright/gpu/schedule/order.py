@@ -77,12 +77,12 @@ def loops_dealt_out(kernel: ir.Kernel) -> list[ir.For]:
 
     Such a loop strides by the grid, or runs a program's share of the rows so as to add them up in its registers.
     """
-    found = []
+    found, multiplying = [], _around_dots(kernel)
     for loop in kernel.walk():
         if isinstance(loop, ir.For):
             needed = live_ops(kernel.body, [loop.start, loop.stop, loop.step])
             adds_up = any(value.shape and value.element.is_float for value in loop.carried)
-            sharing = (ir.ProgramId, ir.NumPrograms) if adds_up else ir.NumPrograms
+            sharing = (ir.ProgramId, ir.NumPrograms) if adds_up and loop not in multiplying else ir.NumPrograms
             if any(isinstance(op, sharing) for op in needed) and not any(op.effects for op in needed):
                 found.append(loop)
     return found

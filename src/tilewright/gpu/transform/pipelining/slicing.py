@@ -24,6 +24,7 @@ def slice_unpacked_products(kernel: ir.Kernel, threads: int) -> None:
     for mma in (products[0] for products in in_blocks if len(products) == 1):
         if not (mma.is_async and mma.a and rewriter.loops_around(mma)) or mma.holds_a or mma.scales:
             continue
+        assert mma.atom is not None
         depth, registers = mma.a.shape[1], mma.a.type.numel * mma.a.element.size // (4 * threads)
         step = max(depth * SLICE_REGISTERS // max(registers, 1), mma.atom.k)
         if step >= depth or mma.a.shape != tuple(map(padded, mma.a.shape)):
