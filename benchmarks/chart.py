@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draw the JSON that run.py writes: each compiler's speed on each case, as a share of the vendor library's.
+"""Draw the JSON that run.py writes, against the vendor libraries, or that field/run.py writes, against Triton.
 
 chart.py RESULTS.json CHART.svg
 """
@@ -7,16 +7,17 @@ chart.py RESULTS.json CHART.svg
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 COLOURS = {"tilewright": "#1f5fa8", "triton": "#b5b5b5"}
+BEHIND = "#c8553d"
 KINDS = {"FLOP": "Compute-bound", "B": "Memory-bound"}
 
 
-def draw(results: Path, chart: Path) -> None:
-    report = json.loads(results.read_text())
+def against_vendor(report: dict[str, Any]) -> Figure:
     kinds = [{name: row["seconds"] for name, row in report["cases"].items() if row["unit"] == unit} for unit in KINDS]
     figure = Figure(figsize=(8, 1.6 + 0.36 * len(report["cases"])), layout="constrained")
     panels = figure.subplots(len(kinds), height_ratios=[max(len(cases), 1) for cases in kinds])
@@ -34,6 +35,34 @@ def draw(results: Path, chart: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].legend(fontsize=8, frameon=False, loc="lower right", bbox_to_anchor=(1, 1), ncols=2)
     panels[-1].set_xlabel(f"Speed on the {report['device']}, where PyTorch's vendor library is 1")
+    return figure
+
+
+def against_triton(report: dict[str, Any]) -> Figure:
+    speeds = {
+        name: sum(rows["triton"]["kernels_us"].values()) / sum(rows["tilewright"]["kernels_us"].values())
+        for name, rows in report["cases"].items()
+        if not any("error" in row for row in rows.values())
+    }
+    names = sorted(speeds, key=speeds.__getitem__)
+    figure = Figure(figsize=(8, 0.8 + 0.17 * len(names)), layout="constrained")
+    panel = figure.subplots()
+    colours = [COLOURS["tilewright"] if speeds[name] >= 1 else BEHIND for name in names]
+    bars = panel.barh(names, [speeds[name] - 1 for name in names], left=1, color=colours)
+    panel.bar_label(bars, [f"{speeds[name]:.2f}" for name in names], fontsize=7, padding=2)
+    panel.axvline(1, color="black", linewidth=0.7)
+    panel.set_xlim(left=min(*speeds.values(), 1) - 0.2)
+    panel.margins(y=0.01)
+    panel.tick_params(axis="y", labelsize=8)
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.set_xlabel(f"Speed on the {report['device']}, where Triton is 1")
+    return figure
+
+
+def draw(results: Path, chart: Path) -> None:
+    report = json.loads(results.read_text())
+    is_yardstick = all("unit" in row for row in report["cases"].values())
+    figure = against_vendor(report) if is_yardstick else against_triton(report)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(chart, facecolor="white")
 

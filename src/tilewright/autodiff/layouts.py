@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.autodiff.placement.boxes import are_nested
 from tilewright.autodiff.placement.planner import Geometry
 from tilewright.runtime.arrays import element_type
 
@@ -39,12 +40,7 @@ class Layout(NamedTuple):
 
     @property
     def may_overlap_itself(self) -> bool:
-        reach = 0
-        for stride, extent in sorted(zip(self.strides, self.shape, strict=True)):
-            if extent > 1 and stride <= reach:
-                return True
-            reach += stride * (extent - 1)
-        return False
+        return not are_nested(zip(self.strides, self.shape, strict=True))
 
     def fills(self, cells: range) -> bool:
         return len(cells) == math.prod(self.shape) and not self.may_overlap_itself

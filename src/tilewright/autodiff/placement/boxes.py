@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,16 @@ from numpy.typing import NDArray
 Numbers = NDArray[np.int64]
 
 MOST_BLOCKS = 1 << 24
+
+
+def are_nested(axes: Iterable[tuple[int, int]]) -> bool:
+    """Does each axis, given as a stride and an extent, step over all that the shorter ones reach?"""
+    reach = 0
+    for stride, extent in sorted(axes):
+        if extent > 1 and stride <= reach:
+            return False
+        reach += stride * (extent - 1)
+    return True
 
 
 class Boxes(NamedTuple):
@@ -51,12 +61,7 @@ class Boxes(NamedTuple):
 
     def has_distinct_cells(self) -> bool:
         """Within each box."""
-        reach = 0
-        for stride, extents in sorted(self.long_axes(), key=lambda axis: axis[0]):
-            if stride <= reach:
-                return False
-            reach += stride * (int(extents.max()) - 1)
-        return True
+        return are_nested((stride, int(extents.max())) for stride, extents in self.long_axes())
 
     def labels(self) -> Numbers:
         """Equal for equal boxes, and rising with their addresses."""

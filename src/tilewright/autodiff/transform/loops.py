@@ -17,10 +17,9 @@ from tilewright.autodiff.transform.ops import Take, Underivable
 from tilewright.ir import Builder, Op, Value
 from tilewright.ir.core import OpT
 from tilewright.passes import optimize
+from tilewright.passes.boxes.inductions import Steps, trace_steps
 from tilewright.passes.dead_code import live_ops
 from tilewright.passes.rewriter import Rewriter
-
-_Step = tuple[str, Value]  # "add" or "sub", and how much
 
 
 def ceiling(build: Builder, a: Value, b: Value) -> Value:
@@ -104,25 +103,13 @@ def solve_inductions(kernel: ir.Kernel) -> None:
         changed = any([_solve(rewriter, loop) for loop in reversed(rewriter.ops(ir.For))])  # noqa: C419
 
 
-def _steps(carried: Value, following: Value, inside: Container[Value]) -> list[_Step] | None:
-    steps: list[_Step] = []
-    while following is not carried:
-        match following.op:
-            case ir.AddPtr(x, step) | ir.Binary("add", x, step) if step not in inside:
-                steps.append(("add", step))
-            case ir.Binary("add", step, x) if step not in inside:
-                steps.append(("add", step))
-            case ir.Binary("sub", x, step) if step not in inside:
-                steps.append(("sub", step))
-            case ir.Hint(x):
-                pass
-            case _:
-                return None
-        following = x
-    return steps
+def _steps(loop: ir.For, at: int, inside: Container[Value]) -> Steps:
+    """The moves of a carried value in each iteration. There are none if it changes in any other way."""
+    root, steps = trace_steps(loop.body.yields[at], set(loop.body.ops), lambda step: step not in inside)
+    return steps if root is loop.carried[at] else []
 
 
-def _moved(build: Builder, first: Value, steps: list[_Step], iterations: Value) -> Value:
+def _moved(build: Builder, first: Value, steps: Steps, iterations: Value) -> Value:
     for fn, step in steps:
         dtype = ir.i64 if first.element.is_pointer else first.dtype
         distance = build.binary(
@@ -135,7 +122,7 @@ def _moved(build: Builder, first: Value, steps: list[_Step], iterations: Value) 
 def _solve(rewriter: Rewriter, loop: ir.For) -> bool:
     inside = values_inside(loop)
     exact = [at for at, x in enumerate(loop.carried) if not x.element.is_float and x.element is not ir.i1]
-    inductions = {at: steps for at in exact if (steps := _steps(loop.carried[at], loop.body.yields[at], inside))}
+    inductions = {at: steps for at in exact if (steps := _steps(loop, at, inside))}
     if not inductions:
         return False
     with rewriter.before(loop) as build:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilewright import ir
 from tilewright.analysis.views import as_scalar, is_uniform
 from tilewright.ir import Builder, Value
@@ -30,16 +32,16 @@ def _rewrite(block: ir.Block, replaced: dict[Value, Value]) -> None:
     block.yields = [replaced.get(value, value) for value in block.yields]
 
 
-def _trace(value: Value, within: set[ir.Op]) -> tuple[Value, Steps]:
+def trace_steps(value: Value, within: set[ir.Op], is_step: Callable[[Value], bool] = is_uniform) -> tuple[Value, Steps]:
     """The tile that `value` is a moved copy of, going back through the given ops only, and the moves."""
     steps: Steps = []
     while value.op in within:
         match value.op:
-            case ir.AddPtr(tile, step) | ir.Binary("add", tile, step) if is_uniform(step):
+            case ir.AddPtr(tile, step) | ir.Binary("add", tile, step) if is_step(step):
                 steps.append(("add", step))
-            case ir.Binary("add", step, tile) if is_uniform(step):
+            case ir.Binary("add", step, tile) if is_step(step):
                 steps.append(("add", step))
-            case ir.Binary("sub", tile, step) if is_uniform(step):
+            case ir.Binary("sub", tile, step) if is_step(step):
                 steps.append(("sub", step))
             case ir.Hint(tile):
                 pass
@@ -85,7 +87,7 @@ def _rewrite_loop(build: Builder, loop: ir.For | ir.While, replaced: dict[Value,
     inits, origins, within = list(loop.inits), {}, set(loop.body.ops)
     for at, init in enumerate(loop.inits):
         position = at - len(inits)
-        root, steps = _trace(loop.body.yields[at], within)
+        root, steps = trace_steps(loop.body.yields[at], within)
         if not _can_move(init) or root is not loop.body.args[position]:
             continue
         origins[at], inits[at] = init, build.const(0, _distance_type(init))
@@ -106,7 +108,7 @@ def _rewrite_loop(build: Builder, loop: ir.For | ir.While, replaced: dict[Value,
 def _rewrite_if(build: Builder, op: ir.If, replaced: dict[Value, Value]) -> None:
     origins, within = {}, {*op.then.ops, *op.otherwise.ops}
     for at, result in enumerate(op.results):
-        traces = [_trace(block.yields[at], within) for block in op.blocks]
+        traces = [trace_steps(block.yields[at], within) for block in op.blocks]
         if _can_move(result) and traces[0][0] is traces[1][0]:
             origins[at] = traces[0][0]
             for block, (_, steps) in zip(op.blocks, traces, strict=True):
