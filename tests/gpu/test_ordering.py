@@ -145,3 +145,21 @@ def test_inline_ptx_with_effects_runs_once_for_each_element(extent):
     count_by_asm[(1,)](counts, out, extent, target="sim:sm_90")
     same(counts, 7 + (np.arange(512) < extent))
     same(out, 7)
+
+
+@tw.jit
+def read_then_overwrite(a, b, old, new, kept, n):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(n):
+        total = tl.dot(tl.load(a + step * 4096 + at), tl.load(b + step * 4096 + at), total)
+    before = tl.load(old + at)
+    tl.store(new + at, total)
+    tl.store(kept + at, before)
+
+
+def test_waiting_for_a_producers_copy_orders_its_read_before_a_store():
+    ones, state = np.ones((2, 64, 64), np.float16), np.full((64, 64), 7, np.float32)
+    kept, schedule = np.zeros_like(state), "warp_specialize=yes loads=auto,auto,cp.async tma_store=no"
+    read_then_overwrite[(1,)](ones, ones, state, state, kept, 2, target="sim:sm_90", schedule=schedule)
+    assert (state == 128).all() and (kept == 7).all()

@@ -23,8 +23,10 @@ class _Access:
     addresses: Array
     size: int
     stamps: Array
+    threads: Array
     low: int
     high: int
+    is_copy: bool  # that no mbarrier has taken over yet
 
 
 class GlobalRaces(Unit):
@@ -32,15 +34,23 @@ class GlobalRaces(Unit):
         super().__init__(block)
         self._history = {kind: deque[_Access](maxlen=_REMEMBERED) for kind in ("read", "write", "atomic update")}
 
-    def note(self, kind: str, lanes: Lanes, addresses: Array, size: int) -> None:
-        stamps = self.block.accessors(lanes).stamps
-        access = _Access(addresses, size, stamps, int(addresses.min()), int(addresses.max()) + size)
+    def note(self, kind: str, lanes: Lanes, addresses: Array, size: int, is_copy: bool) -> None:
+        stamps, low, high = self.block.accessors(lanes).stamps, int(addresses.min()), int(addresses.max()) + size
+        access = _Access(addresses, size, stamps, lanes.threads, low, high, is_copy)
         for other_kind, history in self._history.items():
             if other_kind != kind or kind == "write":
                 for other in history:
                     if other.low < access.high and access.low < other.high:
                         self._compare(kind, access, other_kind, other, lanes)
         self._history[kind].append(access)
+
+    def complete_copies(self, lanes: Lanes, stamp: int) -> None:
+        """The reads of these threads' copies now precede whoever sees the mbarrier's phase that `stamp` is of."""
+        for access in self._history["read"]:
+            if access.is_copy:
+                own = lanes.mask[access.threads] & (access.stamps & AGENT_MASK < self.block.cluster.clocks.warps)
+                access.stamps = np.where(own, stamp, access.stamps)
+                access.is_copy = bool((access.stamps & AGENT_MASK < self.block.cluster.clocks.warps).any())
 
     def _compare(self, kind: str, access: _Access, other_kind: str, other: _Access, lanes: Lanes) -> None:
         block = self.block
@@ -67,6 +77,8 @@ class GlobalRaces(Unit):
                 raise Fault("race", message, int(lanes.threads[position]))
 
 
-def note_global_access(block: Block, kind: str, lanes: Lanes, addresses: Array, size: int) -> None:
+def note_global_access(
+    block: Block, kind: str, lanes: Lanes, addresses: Array, size: int, is_copy: bool = False
+) -> None:
     if block.launch.finds_global_races:
-        block.unit(GlobalRaces).note(kind, lanes, addresses, size)
+        block.unit(GlobalRaces).note(kind, lanes, addresses, size, is_copy)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..engine.block import Block, Unit
 from ..engine.clocks import EPOCH, IN_FLIGHT, NEEDS_FENCE
-from ..engine.global_races import note_global_access
+from ..engine.global_races import GlobalRaces, note_global_access
 from ..engine.lanes import Array, Lanes
 from ..engine.memory import CELL, check_alignment
 from ..engine.program import Step
@@ -92,7 +92,9 @@ def _copy(instruction: Instruction) -> Step:
         lengths, addresses = ~lengths * size if ignores else lengths, source(block, lanes)
         values = _read_prefixes(block, lanes, addresses, lengths, size)
         if (whole := lengths == size).any():
-            note_global_access(block, "read", block.space.only(lanes.threads[whole]), addresses[whole], size)
+            note_global_access(
+                block, "read", block.space.only(lanes.threads[whole]), addresses[whole], size, is_copy=True
+            )
         who, queue = block.accessors(lanes), block.unit(_Queue)
         rows = block.shared.store(spaces.own_offsets(block, target(block, lanes)), values, who, who.stamps | IN_FLIGHT)
         queue.copies.append(_Copy(lanes.threads, queue.committed[lanes.threads], rows, who.stamps, size))
@@ -122,6 +124,7 @@ def _arrive_when_done(instruction: Instruction) -> Step:
     def run(block: Block, lanes: Lanes) -> None:
         for barrier, group in locate(block, lanes):
             block.unit(_Queue).complete(group, -1, barrier.stamp(block))
+            block.unit(GlobalRaces).complete_copies(group, barrier.stamp(block))
             for _ in range(group.count if counts else 0):
                 barrier.update(arrivals=1)
 
