@@ -11,7 +11,7 @@ from tilewright.errors import ScheduleError
 TRAVELS = ("tma", "cp.async", "registers", "l2", "direct", "auto")
 MMA_FAMILIES = ("tcgen05", "wgmma", "mma", "fma")  # the newest first
 _WORDS = {"mma": MMA_FAMILIES, "order": ("grid", "longest_first", "persistent")}
-_SWITCHES = ("warp_specialize", "transpose", "hold_a", "overlap", "tma_store")
+_SWITCHES = ("warp_specialize", "transpose", "hold_a", "overlap", "mma_warp", "tma_store")
 _COUNTS = {
     "warps": (1, 2, 4, 8, 16, 32),
     "stages": range(1, 9),
@@ -34,6 +34,7 @@ class Schedule:
     transpose: bool | None = None  # products in loops are computed as (Bᵀ Aᵀ)ᵀ, so that B can come from registers
     hold_a: bool | None = None  # wgmma's A stays in registers for a whole loop
     overlap: bool | None = None  # an iteration's last dot runs beside the next one's elementwise work
+    mma_warp: bool | None = None  # a warp of its own issues tcgen05's products, while the others run the epilogue
     tma_store: bool | None = None
     blocks_per_sm: int | None = None  # that the registers are divided among; 0 leaves them to the assembler
     order: str | None = None  # of programs

@@ -21,6 +21,7 @@ WITH_DOTS = {
     "mma": ("wgmma", "mma"),
     **dict.fromkeys(("transpose", "hold_a", "overlap", "tma_store"), YES_OR_NO),
     "cluster": (1, 2, 2),
+    "mma_warp": (True, True, False),
 }
 WITHOUT_DOTS = {"chunk": (0, 16, 256, 1024, 4096), "unroll": (1, 2, 3, 4, 8)}
 

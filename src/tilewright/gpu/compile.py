@@ -10,7 +10,6 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.errors import OutOfResources, ScheduleError
 from tilewright.gpu.ir.plan import Plan
-from tilewright.gpu.memory.tensor_memory import TensorMemoryFull
 from tilewright.gpu.schedule import cost, forcing
 from tilewright.gpu.schedule.candidates import alternatives, candidates, with_more_registers
 from tilewright.gpu.schedule.traits import traits_of
@@ -19,6 +18,7 @@ from tilewright.gpu.target import GpuTarget
 from tilewright.gpu.transform.atomics import relax_accumulations
 from tilewright.gpu.transform.block_scaling import use_block_scaling, widen_instead
 from tilewright.gpu.transform.idle_barriers import remove_idle_barriers
+from tilewright.gpu.transform.tensor_memory import TensorMemoryFull
 from tilewright.passes import run_pass
 from tilewright.passes.boxes import recover_boxes
 from tilewright.schedule import Schedule

@@ -12,19 +12,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright import ir
+from tilewright.analysis.axis_info import padded
 from tilewright.errors import InternalError, OutOfResources, ScheduleError
 from tilewright.gpu.ir.ops import CopyIn, CopyOut, Mma, Programs
-from tilewright.gpu.ir.plan import PRODUCER_WARPS, Plan, Resources, Role, is_scalar, multibuffers_of
-from tilewright.gpu.ir.storage import TILE_ALIGNMENT, Buffer
+from tilewright.gpu.ir.plan import PRODUCER_WARPS, Columns, Plan, Resources, Role, is_scalar, multibuffers_of
+from tilewright.gpu.ir.storage import TENSOR_COLUMNS, TILE_ALIGNMENT, Buffer
 from tilewright.gpu.ir.verifier import verify_laid_out, verify_placed, verify_scheduled
 from tilewright.gpu.layout.assignment import assign_layouts
 from tilewright.gpu.memory import multibuffering
 from tilewright.gpu.memory.allocation import align, allocate, allocate_within, place_in_turn
-from tilewright.gpu.memory.banks import spread_over_banks
 from tilewright.gpu.memory.barriers import insert_barriers
 from tilewright.gpu.memory.proxies import fence_stored_operands, insert_proxy_fences
 from tilewright.gpu.memory.scratch import CONVERSION_ROOMS, plan_scratch
-from tilewright.gpu.memory.tensor_memory import use_tensor_memory
 from tilewright.gpu.schedule import resources
 from tilewright.gpu.schedule.order import (
     BRIEF_BLOCKS,
@@ -43,10 +42,12 @@ from tilewright.gpu.transform.idle_masks import skip_idle_masks
 from tilewright.gpu.transform.invariant_loads import mark_invariant_loads
 from tilewright.gpu.transform.loads import Loads
 from tilewright.gpu.transform.long_rows import chunk_long_rows
+from tilewright.gpu.transform.mma_warp import hand_to_mma_warp, place_sums
 from tilewright.gpu.transform.operands import place_operands
 from tilewright.gpu.transform.pipelining import issue_order, mma_waits, overlap, prefetch, slicing, unrolling
 from tilewright.gpu.transform.row_sums import defer_row_sums
 from tilewright.gpu.transform.scales import combine_scales
+from tilewright.gpu.transform.tensor_memory import use_tensor_memory
 from tilewright.gpu.transform.transposition import transpose_dots
 from tilewright.passes import is_verifying, run_pass
 from tilewright.passes.dead_code import remove_dead_code
@@ -99,6 +100,8 @@ class _Draft:
         self.has_dots = any(isinstance(op, ir.Dot) for op in kernel.walk())
         self.differ_in_length = bool(schedule.warp_specialize) and differ_in_length(kernel)
         self.producer: ir.Kernel | None = None
+        self.mma_warp: ir.Kernel | None = None
+        self.columns = Columns()
         self.axis = 0  # of the grid, along which later programs take longer
         self.staging, self.pieces = Buffer(0), 0  # for TMA stores
         self.resources = Resources(0)
@@ -106,7 +109,9 @@ class _Draft:
 
     def plan(self) -> Plan:
         producer = Role(self.producer, PRODUCER_WARPS) if self.producer else None
-        return Plan(self.schedule, self.target, self.resources, Role(self.kernel, self.warps), producer)
+        mma_warp = Role(self.mma_warp, 1) if self.mma_warp else None
+        resources = self.resources._replace(columns=self.columns)
+        return Plan(self.schedule, self.target, resources, Role(self.kernel, self.warps), producer, mma_warp)
 
     def require(self, condition: object, reason: str | None) -> None:
         if not condition:
@@ -132,7 +137,7 @@ def _check(draft: _Draft) -> None:
         draft.require(not schedule.chunk, "a kernel with dots does not run in chunks")
     else:
         switches = schedule.warp_specialize, schedule.transpose, schedule.hold_a, schedule.overlap, schedule.tma_store
-        wants_dots = any(switches) or schedule.mma or schedule.cluster == 2
+        wants_dots = any(switches) or schedule.mma or schedule.mma_warp or schedule.cluster == 2
         draft.require(not wants_dots, "that is for kernels with dots, and this has none")
         has_loops = any(isinstance(op, ir.For | ir.While) for op in draft.kernel.walk())
         draft.settle(
@@ -226,6 +231,12 @@ def _schedule_products(draft: _Draft) -> None:
     may_hold_a = bool(draft.producer and schedule.hold_a) and target.async_from_registers
     place_operands(kernel, target, warps, draft.limit, may_hold_a)
     remove_dead_code(kernel)
+    families = [op.atom.family if op.atom else "fma" for op in kernel.walk() if isinstance(op, Mma)]
+    draft.settle(mma=min(families, key=MMA_FAMILIES.index, default="fma"))
+    if draft.producer and draft.schedule.mma == "tcgen05":
+        if schedule.mma_warp is not False:
+            draft.mma_warp = hand_to_mma_warp(kernel, draft.producer)
+        draft.settle(mma_warp=draft.mma_warp is not None)
     if draft.producer:
         issue_order.start_together(kernel.body)
     issue_order.work_beside_products(kernel, draft.threads)
@@ -238,9 +249,15 @@ def _schedule_products(draft: _Draft) -> None:
     if target.async_from_registers:
         slicing.slice_unpacked_products(kernel, draft.threads)
     mma_waits.place_waits(kernel)
-    mmas = [op for op in kernel.walk() if isinstance(op, Mma)]
-    newest = min((op.atom.family if op.atom else "fma" for op in mmas), key=MMA_FAMILIES.index, default="fma")
-    draft.settle(mma=newest, hold_a=any(op.is_async and op.holds_a for op in mmas))
+    draft.settle(hold_a=any(isinstance(op, Mma) and op.is_async and op.holds_a for op in kernel.walk()))
+
+
+def _use_tensor_memory(draft: _Draft) -> None:
+    blocks = draft.schedule.blocks_per_sm or 1
+    room = TENSOR_COLUMNS // padded(blocks)  # it comes in powers of two
+    draft.columns = place_sums(draft.mma_warp, room) if draft.mma_warp else use_tensor_memory(draft.kernel)
+    draft.require(draft.columns.total <= room, f"{blocks} blocks would not fit in tensor memory")
+    draft.kernel.remark(None, "dot", f"{draft.columns.total} columns of tensor memory")
 
 
 # ---- Layouts
@@ -250,7 +267,7 @@ def _lay_out(draft: _Draft) -> None:
     kernel, target = draft.kernel, draft.target
     by_tma = tma_stores.choose_stores(kernel) if draft.producer and draft.schedule.tma_store is not False else []
     for role in draft.plan().roles:
-        assign_layouts(role.kernel, target.lanes, role.warps, by_tma)
+        assign_layouts(role.kernel, target, role.warps, by_tma)
         prefetch.move_early_loads(role.kernel, target)
     if branch_by_thread(kernel):
         remove_dead_code(kernel)
@@ -270,7 +287,7 @@ def _place(draft: _Draft) -> None:
     if draft.producer:
         _share_with_producer(draft, draft.producer)
     else:
-        draft.resources = Resources(allocate_within(draft.kernel, draft.threads, draft.limit))
+        draft.resources = Resources(allocate_within(draft.kernel, draft.target, draft.warps, draft.limit))
         draft.settle(blocks_per_sm=draft.schedule.blocks_per_sm or 0)
     if draft.resources.shared_bytes > draft.limit:
         raise OutOfResources(draft.resources.shared_bytes, draft.limit, "shared memory", draft.kernel.span)
@@ -288,14 +305,16 @@ def _share_with_producer(draft: _Draft, producer: ir.Kernel) -> None:
     kernel, schedule, multibuffers = draft.kernel, draft.schedule, multibuffers_of(producer)
     is_deep_enough = schedule.stages != 1 or not any(each.in_loop for each in multibuffers)
     draft.require(is_deep_enough, "a producer needs at least two stages")
-    end = multibuffering.place_barriers(multibuffers)
+    of_sums = multibuffers_of(draft.mma_warp) if draft.mma_warp else []
+    end = multibuffering.place_barriers([*multibuffers, *of_sums])
     for role in reversed(draft.plan().roles):
-        plan_scratch(role.kernel, role.warps * draft.target.lanes, CONVERSION_ROOMS[1])
+        plan_scratch(role.kernel, draft.target, role.warps, CONVERSION_ROOMS[1])
         end = allocate(role.kernel, end, reuses_in_loops=False)
     own_staging = [op.staging for op in kernel.walk() if isinstance(op, CopyOut) and op.staging is not draft.staging]
     start = align(place_in_turn(own_staging, end), TILE_ALIGNMENT)
 
     ways = resources.occupancies(kernel, draft.target, draft.warps, is_scalar(producer), schedule.blocks_per_sm)
+    ways = [each for each in ways if each.blocks * draft.columns.total <= TENSOR_COLUMNS]
     draft.require(ways, "the consumers would not have enough registers")
     demand = multibuffering.demand_of(
         multibuffers, draft.staging, draft.pieces, draft.options.num_stages, schedule.stages
@@ -343,14 +362,9 @@ def _order_programs(draft: _Draft) -> None:
 
 
 def _finish(draft: _Draft) -> None:
-    kernel, target = draft.kernel, draft.target
-    if draft.schedule.mma == "tcgen05":
-        draft.resources = draft.resources._replace(columns=use_tensor_memory(kernel))
-    if target.wide_read_lanes is not None:
-        spread_over_banks(kernel, target.wide_read_lanes)
-    mark_invariant_loads(kernel)
+    mark_invariant_loads(draft.kernel)
     if draft.schedule.unroll != 1:
-        unrolling.unroll_loops(kernel)
+        unrolling.unroll_loops(draft.kernel)
     for role in draft.plan().roles:
         add_cursors(role.kernel)
 
@@ -379,6 +393,7 @@ STAGES = (
     Stage("pipelined", _fetches_for_itself, _prefetch),
     Stage("specialized", lambda draft: draft.schedule.warp_specialize, _specialize_warps),
     Stage("scheduled", lambda draft: draft.has_dots, _schedule_products, _verify_scheduled),
+    Stage("tensor_memory", lambda draft: draft.schedule.mma == "tcgen05", _use_tensor_memory, _verify_scheduled),
     Stage("layouts", bool, _lay_out, _verify_laid_out),
     Stage("placed", bool, _place, verify_placed),
     Stage("final", bool, _finish, verify_placed),

@@ -10,7 +10,7 @@ from tilewright import ir
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, plain, to_words
-from tilewright.gpu.ir.ops import Acquire, Mend, Mma, Sync
+from tilewright.gpu.ir.ops import Acquire, Mend, Product, Sync
 from tilewright.ir import Value
 from tilewright.llvm.emitter import Reg
 
@@ -108,7 +108,7 @@ def _for(t: Threads, op: ir.For) -> None:
         return out.icmp("ugt", left, stride), [index + step, *following]
 
     if enter.number != 0:
-        is_heavy = op.unroll or any(isinstance(inner, Mma | Acquire) for inner in op.body.walk())
+        is_heavy = op.unroll or any(isinstance(inner, Product | Acquire) for inner in op.body.walk())
         state = out.repeat(enter, state, iteration, NO_UNROLLING if is_heavy else "")
     t.tiles.update(zip(op.results, _unflatten(t, op.results, state[1:]), strict=True))
 

@@ -306,6 +306,7 @@ class TensorStore(Op):
 @op("tensor_load", Effect.READ)
 class TensorLoad(Op):
     area: Area
+    slot: Value | None = None
 
     def result_types(self) -> Sequence[Type]:
         return [self.area.type]
@@ -313,23 +314,28 @@ class TensorLoad(Op):
 
 @op("tensor_mma", Effect.WRITE)
 class TensorMma(Op):
-    """Starts a product that is added to `sums`, or replaces them."""
+    """Starts a product that is added to `sums` if `accumulates` holds, and else replaces them."""
 
     a_slot: Value | None
     b_slot: Value | None
     a: View | Area
     b: View
     sums: Area
-    accumulates: bool
+    accumulates: Value
     atom: MmaAtom
-    scales: tuple[Value, ...]
+    scales: tuple[Value, ...] = ()
+    sums_slot: Value | None = None
+
+    @property
+    def views(self) -> list[View]:
+        return [view for view in (self.a, self.b) if isinstance(view, View)]
 
 
-@op("tensor_wait", Effect.WRITE)
-class TensorWait(Op):
-    """Waits until at most `pending` products are unfinished."""
+Product = Mma | TensorMma
 
-    pending: int
+
+def is_async_product(op: Op) -> bool:
+    return isinstance(op, TensorMma) or (isinstance(op, Mma) and op.is_async)
 
 
 # ---- Ordering
@@ -363,10 +369,8 @@ class Sync(Op):
 
 
 def views_of(op: Op) -> Sequence[View]:
-    if isinstance(op, Mma | MmaWait):
+    if isinstance(op, Mma | TensorMma | MmaWait):
         return op.views
-    if isinstance(op, TensorMma):
-        return [view for view in (op.a, op.b) if isinstance(view, View)]
     return [op.view] if isinstance(op, SharedStore | SharedLoad | CopyIn) else []
 
 

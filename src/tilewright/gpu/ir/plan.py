@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis.axis_info import padded
-from tilewright.gpu.ir.ops import Acquire, CopyIn
+from tilewright.gpu.ir.ops import Acquire, CopyIn, Wait
 from tilewright.gpu.ir.storage import Multibuffer
 from tilewright.gpu.target import GpuTarget
 from tilewright.ir.core import attribute
@@ -80,8 +80,9 @@ def is_scalar(kernel: ir.Kernel) -> bool:
     return not by_threads and not any(result.shape for op in kernel.walk() for result in op.results)
 
 
-def multibuffers_of(producer: ir.Kernel) -> list[Multibuffer]:
-    return list(dict.fromkeys(op.multibuffer for op in producer.walk() if isinstance(op, Acquire)))
+def multibuffers_of(kernel: ir.Kernel, taking: type[Acquire | Wait] = Acquire) -> list[Multibuffer]:
+    """Those that the role fills, or with `Wait` those that it drains."""
+    return list(dict.fromkeys(op.multibuffer for op in kernel.walk() if isinstance(op, taking)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +92,11 @@ class Plan:
     resources: Resources
     consumer: Role
     producer: Role | None = None
+    mma_warp: Role | None = None  # it is one of the producer's
 
     @property
     def roles(self) -> list[Role]:
-        return [self.producer, self.consumer] if self.producer else [self.consumer]
+        return [role for role in (self.producer, self.mma_warp, self.consumer) if role]
 
     @property
     def is_clustered(self) -> bool:
@@ -106,17 +108,17 @@ class Plan:
 
     @property
     def warps(self) -> int:
-        return sum(role.warps for role in self.roles)
+        return self.consumer.warps + (self.producer.warps if self.producer else 0)
 
     def __str__(self) -> str:
-        """The producer comes first."""
+        """The producer comes first, and the consumers last."""
         return ir.to_text(*(role.kernel for role in self.roles), header=_Header(str(self.schedule), self.resources))
 
     @classmethod
     def parse(cls, text: str, target: GpuTarget) -> Plan:
-        declared, (*producers, consumer) = parse_module(text)
+        declared, (*helpers, consumer) = parse_module(text)
         header = next(each for each in declared if isinstance(each, _Header))
         schedule = Schedule.parse(header.schedule)
         assert schedule.warps is not None
-        producer = Role(producers[0], PRODUCER_WARPS) if producers else None
-        return cls(schedule, target, header.resources, Role(consumer, schedule.warps), producer)
+        roles = map(Role, helpers, (PRODUCER_WARPS, 1))
+        return cls(schedule, target, header.resources, Role(consumer, schedule.warps), *roles)

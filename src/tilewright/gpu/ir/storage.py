@@ -12,7 +12,8 @@ from tilewright.ir import Type
 from tilewright.ir.core import attribute
 
 TILE_ALIGNMENT = 1024  # the period of the widest swizzle
-TENSOR_LANES, FEWEST_COLUMNS = 128, 32  # a column of tensor memory has 32 bits in each lane
+TENSOR_LANES, TENSOR_COLUMNS = 128, 512  # of tensor memory, with 32 bits in each cell
+FEWEST_COLUMNS = 32
 
 
 @attribute("buffer")
@@ -82,6 +83,7 @@ class Area:
     type: Type
     atom: MmaAtom
     first: int = 0  # column
+    multibuffer: Multibuffer | None = None  # with an MMA warp: the area has a slot for each of its pairs of mbarriers
 
     @property
     def _width(self) -> int:

@@ -17,13 +17,26 @@ from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis.axis_info import analyse_axes
-from tilewright.gpu.ir.ops import Convert, CopyIn, Mma, MmaWait, PrefetchBox, SharedLoad, SharedStore
+from tilewright.gpu.ir.ops import (
+    Convert,
+    CopyIn,
+    Mma,
+    MmaWait,
+    PrefetchBox,
+    SharedLoad,
+    SharedStore,
+    TensorLoad,
+    TensorMma,
+    TensorStore,
+)
 from tilewright.gpu.layout.algebra import Layout, axes_of, bits_in, blocked, log2
 from tilewright.gpu.layout.rearranging import to_result, to_source
 from tilewright.gpu.layout.reductions import MOST_EXCHANGED, combined_axes, exchanged_bytes, plan_reduction
 from tilewright.gpu.layout.shared import BANK_ROW, SECTOR, WIDEST
+from tilewright.gpu.layout.swizzles import swizzle_operands
 from tilewright.gpu.samples import closest_axis
-from tilewright.gpu.transform.dots import accumulator_layout, register_operand_layouts
+from tilewright.gpu.target import GpuTarget
+from tilewright.gpu.transform.dots import accumulator_layout, operand_layout, register_operand_layouts
 from tilewright.gpu.transform.tma_stores import piece_of
 from tilewright.ir import Value
 from tilewright.passes.roundings import keep_apart
@@ -41,11 +54,13 @@ class Preference(NamedTuple):
     in_sector: int = 0  # the index bits that tell the elements of one sector of global memory apart
 
 
-def assign_layouts(kernel: ir.Kernel, lanes: int, warps: int, tma_stores: Collection[ir.Op] = ()) -> None:
-    assignment = _Assignment(kernel, lanes, warps, tma_stores)
+def assign_layouts(kernel: ir.Kernel, target: GpuTarget, warps: int, tma_stores: Collection[ir.Op] = ()) -> None:
+    assignment = _Assignment(kernel, target.lanes, warps, tma_stores)
     assignment.prefer(kernel.body)
     assignment.demand(kernel.body)
     assignment.rebuild(kernel.body)
+    if target.wide_read_lanes is not None:
+        swizzle_operands(kernel, target.wide_read_lanes)
 
 
 def _strongest(preferences: Sequence[Preference | None]) -> Preference | None:
@@ -109,6 +124,7 @@ class _Assignment:
             if isinstance(op, ir.BoxStore):
                 self.widest_stored[op.shape] = max(self.widest_stored[op.shape], op.value.dtype.size)
             self.by_rows |= isinstance(op, Mma) and op.a is not None
+            self.by_rows |= isinstance(op, TensorStore) and op.is_operand
         # A tile that must settle without an opinion, such as a carried count, does best to follow the loads.
         self.usual: dict[ir.Shape, Preference | None] = {}
         for op in kernel.walk():
@@ -199,6 +215,11 @@ class _Assignment:
         match op:
             case Mma():
                 layout = accumulator_layout(op.acc.shape, op.atom, self.lanes, self.warps, self.by_rows)
+                return Preference(True, FRAGMENTS, layout)
+            case TensorLoad(area=area) | TensorStore(area=area) | TensorMma(sums=area):
+                layout = accumulator_layout(area.type.shape, area.atom, self.lanes, self.warps, self.by_rows)
+                if isinstance(op, TensorStore) and op.is_operand:
+                    layout = operand_layout(layout, area.type.shape, area.atom.a, -1)
                 return Preference(True, FRAGMENTS, layout)
             case ir.Combining():
                 held = self.settled(op.inputs)
@@ -334,7 +355,7 @@ class _Assignment:
             return [self.home(x) for x in operands]
         if layout is None or isinstance(op, ir.Histogram):
             return [self.home(x) if x.shape else None for x in operands]
-        if isinstance(op, Mma):
+        if isinstance(op, Mma | TensorMma):
             return register_operand_layouts(op, layout)
         if isinstance(op, CopyIn) and op.mask is not None:  # the lanes work out different elements of it, and then vote
             layouts = [layout.projected(x.shape) for x in operands]

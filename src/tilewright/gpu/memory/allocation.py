@@ -9,6 +9,7 @@ from tilewright import ir
 from tilewright.gpu.ir.ops import SharedStore, buffers_of
 from tilewright.gpu.ir.storage import Buffer, Multibuffer
 from tilewright.gpu.memory.scratch import CONVERSION_ROOMS, plan_scratch
+from tilewright.gpu.target import GpuTarget
 
 SMALL = 2048  # bytes
 MOST_KEPT_APART = 24 << 10
@@ -18,10 +19,10 @@ def align(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
 
-def allocate_within(kernel: ir.Kernel, threads: int, limit: int) -> int:
+def allocate_within(kernel: ir.Kernel, target: GpuTarget, warps: int, limit: int) -> int:
     """Converts layouts in more and more rounds until the buffers fit, or nothing is left to gain. Gives their end."""
     for room in CONVERSION_ROOMS:
-        plan_scratch(kernel, threads, room)
+        plan_scratch(kernel, target, warps, room)
         if (end := allocate(kernel, 0)) <= limit:
             break
     return end

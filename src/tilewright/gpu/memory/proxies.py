@@ -20,13 +20,13 @@ from tilewright.gpu.ir.ops import (
     AwaitCopies,
     CopyIn,
     CopyOut,
-    Mma,
     MmaWait,
     ProxyFence,
     Release,
     SharedStore,
     Sync,
     Wait,
+    is_async_product,
     views_of,
 )
 from tilewright.gpu.ir.storage import Buffer, View
@@ -34,18 +34,17 @@ from tilewright.gpu.ir.storage import Buffer, View
 
 def insert_proxy_fences(kernel: ir.Kernel, copies: Sequence[CopyIn]) -> None:
     """`copies` are all that fill the kernel's buffers, whichever warps start them."""
-    if not any(isinstance(op, Wait) or (isinstance(op, Mma) and op.is_async) for op in kernel.walk()):
+    if not any(isinstance(op, Wait) or is_async_product(op) for op in kernel.walk()):
         return
     by_tma = [copy.view for copy in copies if copy.tma]
     by_threads = [copy.view for copy in copies if not copy.tma]
     _fence_reads(kernel.body, by_tma)
-    operands = [view for op in kernel.walk() if isinstance(op, Mma) and op.is_async for view in op.views]
-    _fence_arrivals(kernel.body, {view.buffer for view in operands if _overlaps(view, by_threads)})
+    _fence_arrivals(kernel.body, {view.buffer for view in _async_operands(kernel.body) if _overlaps(view, by_threads)})
 
 
 def fence_stored_operands(kernel: ir.Kernel) -> None:
     """Follows the barriers, since one fence does for all the stores that come before one of those."""
-    operands = {view.buffer for op in kernel.walk() if isinstance(op, Mma) and op.is_async for view in op.views}
+    operands = {view.buffer for view in _async_operands(kernel.body)}
     for block in kernel.blocks() if operands else ():
         fences, unfenced = [], None
         for at, op in enumerate(block.ops):
@@ -58,6 +57,10 @@ def fence_stored_operands(kernel: ir.Kernel) -> None:
                 unfenced = op
         for at, store in reversed([*fences, (len(block.ops), unfenced)] if unfenced else fences):
             block.ops.insert(at, ProxyFence(span=store.span))
+
+
+def _async_operands(block: ir.Block) -> list[View]:
+    return [view for op in block.walk() if is_async_product(op) for view in views_of(op)]
 
 
 def _overlaps(view: View, others: list[View]) -> bool:
@@ -74,7 +77,7 @@ def _within(op: ir.Op) -> list[ir.Op]:
 
 
 def _read_by_threads(op: ir.Op, by_tma: list[View]) -> set[Buffer]:
-    is_async = isinstance(op, CopyIn | MmaWait) or (isinstance(op, Mma) and op.is_async)
+    is_async = isinstance(op, CopyIn | MmaWait) or is_async_product(op)
     return set() if is_async else {view.buffer for view in views_of(op) if _overlaps(view, by_tma)}
 
 
@@ -108,7 +111,7 @@ def _reads_before_release(reads: list[set[Buffer]], releases: list[set]) -> bool
 
 
 def _fence_arrivals(block: ir.Block, buffers: set[Buffer]) -> None:
-    read_here = {view.buffer for op in block.walk() if isinstance(op, Mma) and op.is_async for view in op.views}
+    read_here = {view.buffer for view in _async_operands(block)}
     ops: list[ir.Op] = []
     for op in block.ops:
         for inner in op.blocks:

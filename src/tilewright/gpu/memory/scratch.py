@@ -13,20 +13,24 @@ from tilewright.gpu.layout.algebra import Layout, log2
 from tilewright.gpu.layout.rearranging import to_source
 from tilewright.gpu.layout.reductions import plan_reduction
 from tilewright.gpu.layout.shared import BANK_ROW, WIDEST, plan_conversion
+from tilewright.gpu.layout.swizzles import swizzled_conversion
+from tilewright.gpu.target import GpuTarget
 from tilewright.ir import Value
 
 CONVERSION_ROOMS = 32 << 10, 16 << 10, 4 << 10  # bytes for one layout conversion, from the quickest to the leanest
 
 
-def plan_scratch(kernel: ir.Kernel, threads: int, room: int) -> None:
+def plan_scratch(kernel: ir.Kernel, target: GpuTarget, warps: int, room: int) -> None:
     """A conversion of more than `room` bytes is done in rounds."""
     used = set(kernel.body.uses())
     for op in kernel.walk():
         if isinstance(op, Convert) and not is_one_shuffle(op.x.layout, op.result.layout):
             conversion = plan_conversion(op.x.layout, op.result.layout, op.x.element.size, room)
+            if target.wide_read_lanes is not None:
+                conversion = swizzled_conversion(op, conversion, target.wide_read_lanes)
             buffer = Buffer(conversion.shared.size, alignment=BANK_ROW)
             op.scratch = Scratch(buffer, not conversion.within_warps, conversion)
-        elif size := _bytes_needed(op, threads, used):
+        elif size := _bytes_needed(op, warps * target.lanes, used):
             op.scratch = Scratch(Buffer(size, alignment=BANK_ROW if size > BANK_ROW else WIDEST))
 
 

@@ -61,7 +61,7 @@ def alternatives(kernel: ir.Kernel, ranked: Sequence[Schedule], options: Options
     if best.warp_specialize:
         changes += [{"blocks_per_sm": blocks} for blocks in (best.blocks_per_sm + 1, best.blocks_per_sm - 1) if blocks]
         changes += [{"order": "grid"}, {"order": "persistent"}, {"overlap": False}, {"tma_store": False}]
-        changes += [{"order": "persistent", "cluster": 2}]
+        changes += [{"order": "persistent", "cluster": 2}, *[{"mma_warp": False}] * bool(best.mma_warp)]
     elif best.mma:
         changes += [{"mma": "mma"}, *({"stages": stages} for stages in (1, 2, 3, 4))]
     else:

@@ -17,6 +17,7 @@ import dataclasses
 import math
 
 from tilewright.gpu.costs import Costs
+from tilewright.gpu.ir.storage import TENSOR_COLUMNS
 from tilewright.gpu.memory.multibuffering import RESERVED
 from tilewright.gpu.schedule.resources import OVERHEAD_REGISTERS
 from tilewright.gpu.schedule.work import Work
@@ -78,7 +79,8 @@ def _resident_blocks(work: Work, target: GpuTarget) -> float:
     else:  # what those two roundings take on average
         by_registers = target.registers / (work.threads * (registers + REGISTER_GRANULE / 2)) - 0.3
     by_memory = (target.shared_bytes + RESERVED) // (work.shared_bytes + RESERVED)
-    return max(min(by_registers, by_memory, target.sm_threads // work.threads, target.sm_blocks), 1)
+    by_columns = TENSOR_COLUMNS // max(work.tensor_columns, 1)
+    return max(min(by_registers, by_memory, by_columns, target.sm_threads // work.threads, target.sm_blocks), 1)
 
 
 def _wanted_registers(work: Work, costs: Costs) -> float:

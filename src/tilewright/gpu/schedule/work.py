@@ -34,6 +34,7 @@ class Work:
     is_persistent: bool
     is_overlapped: bool
     blocks_per_sm: int  # if the schedule says
+    tensor_columns: int = 0
     spill_bytes: int = 0
     is_serialized: bool = False
     is_assembled: bool = False  # until then, `registers` are those of the tiles at their peak
@@ -82,11 +83,13 @@ def count_work(plan: Plan) -> Work:
         stages=schedule.stages or 1,
         has_producer=plan.producer is not None,
         is_persistent=plan.is_persistent,
-        is_overlapped=bool(schedule.overlap),
+        is_overlapped=bool(schedule.overlap or schedule.mma_warp),
         blocks_per_sm=schedule.blocks_per_sm or 0,
+        tensor_columns=plan.resources.columns.total,
     )
     if plan.producer:
-        _Counter(work, plan.producer, plan.target.lanes).block(plan.producer.kernel.body, 1)
+        for helper in plan.roles[:-1]:
+            _Counter(work, helper, plan.target.lanes).block(helper.kernel.body, 1)
         work.producer_instructions = work.instructions + work.accesses
         work.instructions = work.accesses = work.meetings = work.iterations = work.stalls = 0
         work.shuffles = work.shuffle_rounds = work.exchanges = work.special_functions = 0
@@ -148,6 +151,8 @@ class _Counter:
                 self.block(block, times, op)
         elif isinstance(op, ops.Mma):
             self.mma(op, times)
+        elif isinstance(op, ops.TensorMma):
+            self.tensor_mma(op, times)
         elif isinstance(op, ir.Access):
             self.access(op, times)
         elif isinstance(op, _MEETINGS):
@@ -170,6 +175,11 @@ class _Counter:
             work.mma += times * products * self.threads * size / 2
             # Each warp reads the rows and columns of its own part, which is about square.
             work.shared_traffic += times * k * size * self.role.warps * math.sqrt(self.lanes * held(op.acc)) * 2
+
+    def tensor_mma(self, op: ops.TensorMma, times: float) -> None:
+        (m, n), k, size = map(padded, op.sums.type.shape), padded(op.b.layout.shape[0]), op.atom.dtypes[0].size
+        self.work.wgmma += times * m * n * k * size / 2
+        self.work.shared_traffic += times * k * size * (n * (m // op.atom.rows) + m * (len(op.views) - 1))
 
     def access(self, op: ir.Access, times: float) -> None:
         work = self.work

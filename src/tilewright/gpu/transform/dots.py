@@ -6,7 +6,7 @@ import dataclasses
 
 from tilewright import ir
 from tilewright.analysis.axis_info import padded
-from tilewright.gpu.ir.ops import Mma, ScaledDot
+from tilewright.gpu.ir.ops import Mma, Product, ScaledDot
 from tilewright.gpu.layout.algebra import Layout, axes_of, log2
 from tilewright.gpu.target import Fragment, GpuTarget, MmaAtom
 from tilewright.ir import Builder, Value
@@ -106,15 +106,15 @@ def operand_layout(acc: Layout, shape: ir.Shape, fragment: Fragment | None, summ
     return layout if fragment is None else fragment_layout(shape, fragment, layout.warps)
 
 
-def register_operand_layouts(mma: Mma, acc: Layout) -> list[Layout | None]:
-    """One for each operand, given the accumulator's. The slots have none."""
-    atom = mma.atom
-    a = [operand_layout(acc, mma.a.shape, atom.a, -1)] if mma.a and atom else []
-    slots = [None for slot in (mma.a_slot, mma.b_slot) if slot]
-    if not atom or not atom.scaling:
-        return [acc, *a, *slots]
-    sides = zip(mma.scales, (atom.scaling.a, atom.scaling.b), (-1, -2), strict=True)
-    return [acc, *a, *slots, *(_scale_layout(acc, atom, x.shape, fragment, axis) for x, fragment, axis in sides)]
+def register_operand_layouts(mma: Product, acc: Layout) -> list[Layout | None]:
+    """One for each operand, given the accumulator's. Scalars have none."""
+    atom, tiles = mma.atom, [acc] if isinstance(mma, Mma) else []
+    if isinstance(mma, Mma) and mma.a and atom:
+        tiles.append(operand_layout(acc, mma.a.shape, atom.a, -1))
+    if atom and atom.scaling:
+        sides = zip(mma.scales, (atom.scaling.a, atom.scaling.b), (-1, -2), strict=True)
+        tiles += [_scale_layout(acc, atom, x.shape, fragment, axis) for x, fragment, axis in sides]
+    return [tiles.pop(0) if x.shape else None for x in mma.operands]
 
 
 def _scale_layout(acc: Layout, atom: MmaAtom, shape: ir.Shape, fragment: Fragment, summed_axis: int) -> Layout:

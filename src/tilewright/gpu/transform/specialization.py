@@ -10,10 +10,11 @@ for anything that the producer starts after asking for that slot again.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.gpu.ir.ops import Acquire, Commit, CopyIn, Release, SharedLoad, Wait, views_of
+from tilewright.gpu.ir.ops import Acquire, Commit, CopyIn, Release, SharedLoad, TensorLoad, Wait, views_of
 from tilewright.gpu.ir.storage import TILE_ALIGNMENT, Multibuffer, View
 from tilewright.gpu.transform.loads import Loads, Staged, start_copy
 from tilewright.gpu.transform.tensor_maps import bytes_moved
@@ -121,7 +122,7 @@ def _share_multibuffers(loads: Loads, groups: list[list[Staged]]) -> list[Transf
 
 def make_producer(kernel: ir.Kernel, transfers: list[Transfer]) -> ir.Kernel:
     clones: dict[Value, Value] = {}
-    producer = ir.Kernel(kernel.name, kernel.body.clone(clones), kernel.facts, kernel.span, limits=kernel.limits)
+    producer = copy_of(kernel, clones)
     after = {clones[transfer.loads[-1][0].load.result].op: transfer for transfer in transfers}
     for block in producer.blocks():
         build = Builder(block)
@@ -138,11 +139,17 @@ def make_producer(kernel: ir.Kernel, transfers: list[Transfer]) -> ir.Kernel:
                     start_copy(build, each, load, slot, view, producer.params)
                 build.emit(Commit(slot, transfer.multibuffer))
 
-    def is_producers(op: ir.Op) -> bool:
-        return isinstance(op, Acquire | CopyIn | Commit) or (isinstance(op, ir.GridDependency) and op.action == "wait")
-
-    prune(producer.body, is_producers)
+    cut_down(producer, lambda op: isinstance(op, Acquire | CopyIn | Commit))
     return producer
+
+
+def copy_of(kernel: ir.Kernel, clones: dict[Value, Value]) -> ir.Kernel:
+    return ir.Kernel(kernel.name, kernel.body.clone(clones), kernel.facts, kernel.span, limits=kernel.limits)
+
+
+def cut_down(role: ir.Kernel, is_own: Callable[[ir.Op], bool]) -> None:
+    """Leaves a role's own ops, and what they need. Whatever it loads, it loads after the kernel before has finished."""
+    prune(role.body, lambda op: is_own(op) or (isinstance(op, ir.GridDependency) and op.action == "wait"))
 
 
 def make_consumer(loads: Loads, transfers: list[Transfer]) -> None:
@@ -165,7 +172,7 @@ def bracket_slots(block: ir.Block) -> None:
         for inner in op.blocks:
             bracket_slots(inner)
         for reader in ir.Block(ops=[op]).walk() if readers else ():
-            for operand in reader.operands if views_of(reader) else ():
+            for operand in reader.operands if views_of(reader) or isinstance(reader, TensorLoad) else ():
                 if operand in readers:
                     readers[operand].append(op)
     before: dict[ir.Op, list[ir.Op]] = {}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.analysis.axis_info import padded
 from tilewright.analysis.overlap import Overlap
-from tilewright.gpu.ir.ops import CopyOut, Mma, TmaPlan
+from tilewright.gpu.ir.ops import CopyOut, Product, TmaPlan
 from tilewright.gpu.ir.storage import TILE_ALIGNMENT, Buffer
 from tilewright.gpu.layout.algebra import Layout
 from tilewright.gpu.layout.shared import BANK_ROW, SECTOR
@@ -108,7 +108,7 @@ def _stage_apart(loop: ir.For, warps: int) -> None:
 
 def _would_stall(rewriter: Rewriter, store: ir.BoxStore) -> bool:
     loop = rewriter.owner_of(rewriter.block_of(store))
-    if not isinstance(loop, ir.For) or not any(isinstance(op, Mma) for op in loop.body.ops):
+    if not isinstance(loop, ir.For) or not any(isinstance(op, Product) for op in loop.body.ops):
         return False
     overlap = Overlap(rewriter.ranges)
     for other in loop.body.walk():

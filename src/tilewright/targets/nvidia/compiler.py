@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 
@@ -87,9 +86,12 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
     def run(role: Role, thread: Reg, barrier_number: int) -> None:
         threads = Threads(gpu, locations, role, params, thread)
         threads.barrier_number = barrier_number
-        with gpu.around_role(threads) if isinstance(gpu, Blackwell) else contextlib.nullcontext():
-            run_role(threads, grid)
+        run_role(threads, grid)
+        if isinstance(gpu, Blackwell):
+            gpu.finish_role(threads)
 
+    if isinstance(gpu, Blackwell):
+        gpu.allocate()
     if isinstance(gpu, Hopper) and plan.producer:
         declared += [f"{TENSOR_MAP_TYPE} {reg.ref}" for reg in gpu.maps.values()]
         gpu.run_roles(run)

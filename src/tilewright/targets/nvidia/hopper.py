@@ -22,7 +22,7 @@ from tilewright.gpu.ir.ops import (
     Wait,
     views_of,
 )
-from tilewright.gpu.ir.plan import Plan, Role, multibuffers_of
+from tilewright.gpu.ir.plan import PRODUCER_WARPS, Plan, Role, multibuffers_of
 from tilewright.gpu.ir.storage import Multibuffer
 from tilewright.gpu.target import GpuTarget
 from tilewright.llvm.emitter import Emitter, Reg
@@ -63,14 +63,14 @@ class Hopper(Nvidia):
         out, plan, thread = self.out, self.plan, self.thread_id()
         producer, consumer, occupancy = plan.producer, plan.consumer, plan.resources.occupancy
         assert producer is not None and occupancy is not None
-        multibuffers = multibuffers_of(producer.kernel)
+        multibuffers = [each for role in plan.roles for each in multibuffers_of(role.kernel)]
         with out.when(out.icmp("eq", thread, 0)):
             for tensor_map in self.maps.values():
                 asm(out, "prefetch.tensormap [$0];", tensor_map)
             for multibuffer in multibuffers:
-                fillers = multibuffer.by_tma + multibuffer.by_threads * producer.warps * 32
+                fillers, drainers = _arrivals(plan, multibuffer)
                 for slot in range(2 * multibuffer.greatest_depth):
-                    count = fillers if slot < multibuffer.greatest_depth else consumer.warps << multibuffer.multicast
+                    count = fillers if slot < multibuffer.greatest_depth else drainers
                     asm(
                         out,
                         f"mbarrier.init.shared::cta.b64 [$0+{multibuffer.barriers + 8 * slot}], {count};",
@@ -88,8 +88,9 @@ class Hopper(Nvidia):
         def produce() -> list[Reg]:
             begin("dec", occupancy.producer_registers)
             if producer.is_scalar:
-                with out.when(out.icmp("eq", self.warp, consumer.warps)), out.when(self.elect()):
-                    run(producer, out.i32(0), 2)
+                for warp, role in enumerate(plan.roles[:-1], consumer.warps):
+                    with out.when(out.icmp("eq", self.warp, warp)), out.when(self.elect()):
+                        run(role, out.i32(0), 2)
             else:
                 run(producer, thread - consumer.warps * 32, 2)
                 asm(out, "cp.async.wait_all;")
@@ -113,8 +114,17 @@ class Hopper(Nvidia):
             asm(out, "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
     def full_barrier(self, multibuffer: Multibuffer, slot: Reg) -> Reg:
-        """The barrier that says that the slot is empty follows those of all slots."""
         return self.shared_start() + multibuffer.barriers + slot * 8
+
+    def empty_barrier(self, multibuffer: Multibuffer, slot: Reg) -> Reg:
+        return self.full_barrier(multibuffer, slot) + 8 * multibuffer.greatest_depth
+
+
+def _arrivals(plan: Plan, multibuffer: Multibuffer) -> tuple[int, int]:
+    """How many make a slot full, and how many make it empty. A slot of sums is filled by one commit."""
+    fillers = multibuffer.by_tma + multibuffer.by_threads * PRODUCER_WARPS * 32 or 1
+    warps = sum(role.warps for role in plan.roles if multibuffer in multibuffers_of(role.kernel, Wait))
+    return fillers, warps << multibuffer.multicast
 
 
 def hopper_of(t: Threads) -> Hopper:
@@ -146,9 +156,10 @@ def _take_slot(t: Threads, op: Acquire | Wait, waits: Reg) -> Reg:
     assert op.cursor is not None
     cursor, multibuffer = t.scalar(op.cursor), op.multibuffer
     slot, phase = _slot_at(cursor, multibuffer), cursor >> 31
-    barrier = hopper_of(t).full_barrier(multibuffer, slot)
     if isinstance(op, Acquire):
-        barrier, phase = barrier + 8 * multibuffer.greatest_depth, phase ^ 1
+        barrier, phase = hopper_of(t).empty_barrier(multibuffer, slot), phase ^ 1
+    else:
+        barrier = hopper_of(t).full_barrier(multibuffer, slot)
     text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
     t.out.branch(waits, lambda: asm(t.out, text, barrier, phase), list)
     return slot
@@ -194,7 +205,7 @@ def _release(t: Threads, op: Release) -> None:
     gpu, lane = hopper_of(t), t.thread & 31
     if op.multibuffer in gpu.read_by_threads:
         gpu.warp_barrier()
-    barrier = gpu.full_barrier(op.multibuffer, t.scalar(op.slot)) + 8 * op.multibuffer.greatest_depth
+    barrier = gpu.empty_barrier(op.multibuffer, t.scalar(op.slot))
     tells = t.out.icmp("ule", lane, int(op.multibuffer.multicast)) & (
         t.scalar(op.condition) if op.condition else t.true
     )

@@ -21,7 +21,15 @@ from collections.abc import Collection, Sequence
 
 from tilewright import ir
 from tilewright.analysis.ranges import constant
-from tilewright.gpu.ir.ops import AwaitCopies, CommitCopies, Mma, PrefetchBox, SharedLoad, SharedStore
+from tilewright.gpu.ir.ops import (
+    AwaitCopies,
+    CommitCopies,
+    PrefetchBox,
+    Product,
+    SharedLoad,
+    SharedStore,
+    is_async_product,
+)
 from tilewright.gpu.ir.storage import Buffer, View
 from tilewright.gpu.target import GpuTarget
 from tilewright.gpu.transform.loads import Loads, Staged, start_copy
@@ -177,8 +185,8 @@ def _store_before_fetching(body: ir.Block, arrivals: Sequence[ir.Op], fetch: Seq
     tiles, moved = {op.result for op in arrivals}, {*arrivals, *fetch}
     rest = [op for op in body.ops if op not in moved]
     stores = [op for op in rest if isinstance(op, SharedStore) and tiles.issuperset(op.operands)]
-    if any(isinstance(op, Mma) and op.is_async for op in body.walk()):  # its waits guard the buffers: no store may move
-        leading = list(itertools.takewhile(lambda op: not isinstance(op, Mma), rest))
+    if any(map(is_async_product, body.walk())):  # its waits guard the buffers: no store may move
+        leading = list(itertools.takewhile(lambda op: not isinstance(op, Product), rest))
         first = leading[: max((at + 1 for at, op in enumerate(leading) if op in stores), default=0)]
     else:
         first = list(stores)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing, effects_within
 from tilewright.analysis.ranges import Ranges, constant
-from tilewright.gpu.ir.ops import Mma, writes_global
+from tilewright.gpu.ir.ops import Product, writes_global
 from tilewright.gpu.layout.shared import WIDEST
 from tilewright.gpu.transform.pipelining.expansion import run_in_groups
 from tilewright.ir import Effect
@@ -51,7 +51,7 @@ def unroll_loops(kernel: ir.Kernel) -> None:
 def _is_plain(loop: ir.For) -> bool:
     if not 0 < (constant(loop.step) or 0) < (1 << 30) // MOST_ITERATIONS or loop.step.dtype.bits < 32:
         return False
-    return not any(isinstance(op, ir.For | ir.While | Mma) or op.effects & Effect.ORDER for op in loop.body.walk())
+    return not any(isinstance(op, ir.For | ir.While | Product) or op.effects & Effect.ORDER for op in loop.body.walk())
 
 
 def _early_ops(loop: ir.For, aliasing: Aliasing) -> list[ir.Op]:

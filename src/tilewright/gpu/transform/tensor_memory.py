@@ -1,13 +1,13 @@
-"""Moves the accumulators of a planned kernel into Blackwell's tensor memory.
+"""Gives the products that the consumers issue their areas of Blackwell's tensor memory.
 
-The shared passes treat tcgen05 like any asynchronous atom: an `Mma` takes a tile and gives one, which nothing may look
-at before its `MmaWait`. Here those unfinished tiles stop being values and become areas of tensor memory:
+An asynchronous `Mma` takes a tile and gives one, which nothing may look at before its `MmaWait`. Here those unfinished
+tiles stop being values, so they get no layouts and no registers:
 
     sum = for (...) carrying acc = init:            tensor_store init -> area
         next = mma acc, a, b                        for (...):
         mma_wait pending=1                 ->           tensor_mma a, b -> area
-        yield next                                      tensor_wait pending=1
-    result = mma_wait sum, pending=0                tensor_wait pending=0
+        yield next                                      mma_wait pending=1
+    result = mma_wait sum, pending=0                mma_wait pending=0
                                                     result = tensor_load area
 
 So a loop that only accumulates never brings its sum to registers. An A operand in registers gets an area too. Scales go
@@ -22,13 +22,12 @@ from tilewright import ir
 from tilewright.analysis.axis_info import padded
 from tilewright.analysis.ranges import constant
 from tilewright.errors import ScheduleError
-from tilewright.gpu.ir.ops import Mma, MmaWait, TensorLoad, TensorMma, TensorStore, TensorWait
+from tilewright.gpu.ir.ops import Mma, MmaWait, TensorLoad, TensorMma, TensorStore
 from tilewright.gpu.ir.plan import Columns
-from tilewright.gpu.ir.storage import TENSOR_LANES, Area, View
+from tilewright.gpu.ir.storage import TENSOR_COLUMNS, TENSOR_LANES, Area, View
 from tilewright.ir import Op, Value
 from tilewright.passes.dead_code import keep_carried
 
-COLUMNS = 512
 SCALES_IN_WORD = 4
 
 
@@ -78,10 +77,9 @@ def use_tensor_memory(kernel: ir.Kernel) -> Columns:
         end = max(end, area.first + area.columns)
     scaled = [op for op in kernel.walk() if isinstance(op, TensorMma) and op.scales]
     columns = Columns(end, max((scale_areas(*op.scales)[1].end for op in scaled), default=0))
-    if columns.total > COLUMNS:
+    if columns.total > TENSOR_COLUMNS:
         tiles = "the tiles and their scales" if scaled else "the tiles"
-        raise TensorMemoryFull(f"{tiles} need more than {COLUMNS} columns", kernel.span)
-    kernel.remark(None, "dot", f"{columns.total} columns of tensor memory")
+        raise TensorMemoryFull(f"{tiles} need more than {TENSOR_COLUMNS} columns", kernel.span)
     return columns
 
 
@@ -113,21 +111,21 @@ class _Rewriter:
 
     def product(self, mma: Mma) -> list[Op]:
         assert mma.atom is not None
-        stores: list[Op] = []
+        build = ir.Builder(span=mma.span)
         continues, sums = mma.acc in self.homes, self.homes.get(mma.acc) or Area(mma.acc.type, mma.atom)
         accumulates = continues or constant(mma.acc) != 0
         if accumulates and not continues:
-            stores.append(TensorStore(mma.acc, sums, False, span=mma.span))
+            build.emit(TensorStore(mma.acc, sums, False))
         self.homes[mma.result] = self.use(sums)
         a: View | Area | None = mma.a_view
         if mma.a is not None:
             a = self.use(Area(mma.a.type, mma.atom))
-            stores.append(TensorStore(mma.a, a, True, span=mma.span))
+            build.emit(TensorStore(mma.a, a, True))
         assert a is not None
-        self.flying.append(
-            TensorMma(mma.a_slot, mma.b_slot, a, mma.b_view, sums, accumulates, mma.atom, mma.scales, span=mma.span)
-        )
-        return [*stores, self.flying[-1]]
+        flag = build.const(accumulates, ir.i1)
+        self.flying.append(TensorMma(mma.a_slot, mma.b_slot, a, mma.b_view, sums, flag, mma.atom, mma.scales))
+        build.emit(self.flying[-1])
+        return build.block.ops
 
     def wait(self, wait: MmaWait) -> list[Op]:
         for mma in self.flying:
@@ -135,7 +133,7 @@ class _Rewriter:
             if isinstance(mma.a, Area):
                 self.use(mma.a)
         del self.flying[: max(len(self.flying) - wait.pending, 0)]
-        ops: list[Op] = [TensorWait(wait.pending, span=wait.span)]
+        ops: list[Op] = [MmaWait((), wait.pending, wait.views, span=wait.span)]
         for value, result in zip(wait.values, wait.results, strict=True):
             result.op = TensorLoad(self.use(self.homes[value]), results=(result,), span=wait.span)
             ops.append(result.op)

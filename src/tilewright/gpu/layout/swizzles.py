@@ -16,7 +16,7 @@ from tilewright import ir
 from tilewright.gpu.ir.ops import Convert, Mma, SharedStore, views_of
 from tilewright.gpu.ir.storage import Buffer, View
 from tilewright.gpu.layout.algebra import Layout, bits_in, log2
-from tilewright.gpu.layout.shared import BANK_ROW, WIDEST, SharedLayout
+from tilewright.gpu.layout.shared import BANK_ROW, WIDEST, Conversion, SharedLayout
 from tilewright.gpu.transform.dots import operand_layout
 
 Swizzle = dict[int, int]  # from a bit of the offset, at or above BANK_ROW, to what it XORs into the lower ones
@@ -29,8 +29,16 @@ class _Phase(NamedTuple):
     size: int  # bytes that each moves
 
 
-def spread_over_banks(kernel: ir.Kernel, wide_reads: Sequence[int]) -> None:
+def swizzled_conversion(op: Convert, conversion: Conversion, wide_reads: Sequence[int]) -> Conversion:
     """`wide_reads` spans the lanes that a 16-byte read serves together, if those are not neighbours."""
+    writing, reading = (
+        _phase(op.x.layout, conversion.shared, ()),
+        _phase(op.result.layout, conversion.shared, wide_reads),
+    )
+    return dataclasses.replace(conversion, shared=_reswizzled(conversion.shared, _best_swizzle([writing, reading])))
+
+
+def swizzle_operands(kernel: ir.Kernel, wide_reads: Sequence[int]) -> None:
     ops = [op for op in kernel.walk() if views_of(op)]
     fixed = {
         view.buffer
@@ -45,12 +53,6 @@ def spread_over_banks(kernel: ir.Kernel, wide_reads: Sequence[int]) -> None:
         elif isinstance(op, Mma):
             for view, layout in _operands(op, op.result.layout):
                 phases.setdefault(view.buffer, []).append(_phase(layout, view.layout, wide_reads))
-    for op in kernel.walk():
-        if isinstance(op, Convert) and op.scratch and (conversion := op.scratch.conversion):
-            sides = (op.x.layout, ()), (op.result.layout, wide_reads)
-            swizzle = _best_swizzle([_phase(layout, conversion.shared, wide) for layout, wide in sides])
-            conversion = dataclasses.replace(conversion, shared=_reswizzled(conversion.shared, swizzle))
-            op.scratch = op.scratch._replace(conversion=conversion)
     swizzles = {buffer: _best_swizzle(found) for buffer, found in phases.items() if buffer not in fixed}
 
     def reswizzled(view: View) -> View:
