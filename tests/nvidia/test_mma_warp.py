@@ -7,6 +7,9 @@ from support.arrays import whole, wide
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.errors import ScheduleError
+from tilewright.gpu.ir.ops import Acquire
+from tilewright.targets.nvidia.hopper import Hopper
+from tilewright.targets.nvidia.tcgen05 import Blackwell
 
 PROGRAMS, STEPS, K = 7, 4, 32
 
@@ -17,10 +20,9 @@ def tile(start, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @tw.jit
-def products(a, b, c, lengths, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, FORM: tl.constexpr):
+def products(a, b, c, steps, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, FORM: tl.constexpr):
     own = tl.program_id(0)
-    steps = tl.load(lengths + own)
-    if FORM == "early exit" and steps == 1:
+    if FORM == "early exit" and own == 2:
         return
     total, other = tl.zeros((M, N), tl.float32), tl.zeros((M, N), tl.float32)
     if FORM == "from memory":
@@ -42,12 +44,12 @@ def products(a, b, c, lengths, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr
     tl.store(tile(c + own * M * N, M, N), total - other)
 
 
-def expected_of(form, a, b, c, steps):
-    left, right = wide(a[:steps]), wide(b[:steps])
+def expected_of(form, a, b, c, steps, own):
+    left, right = wide(a[own : own + steps]), wide(b[:steps])
     each = (np.maximum(left, 0) if form == "computed operand" else left) @ right
     total = each.sum(0)
     return {
-        "early exit": c if steps == 1 else total,
+        "early exit": c if own == 2 else total,
         "from memory": c + total,
         "nested": steps * total,
         "scaled": (each * np.arange(1, steps + 1)[:, None, None]).sum(0),
@@ -56,11 +58,11 @@ def expected_of(form, a, b, c, steps):
     }.get(form, total)
 
 
-def run(form, m=128, n=64, **options):
+def run(form, m=128, n=64, steps=3, **options):
     a, b = whole((PROGRAMS + STEPS, m, K), np.float16), whole((STEPS + 1, K, n), np.float16, seed=1)
-    c, lengths = whole((PROGRAMS, m, n), np.float32, seed=2), np.array([3, 0, 4, 1, 0, 0, 2], np.int32)
-    expected = [expected_of(form, a[own:], b, c[own].copy(), steps) for own, steps in enumerate(lengths)]
-    compiled = products[(PROGRAMS,)](a, b, c, lengths, m, n, K, form, target="sim:sm_100", **options)
+    c = whole((PROGRAMS, m, n), np.float32, seed=2)
+    expected = [expected_of(form, a, b, c[own].copy(), steps, own) for own in range(PROGRAMS)]
+    compiled = products[(PROGRAMS,)](a, b, c, steps, m, n, K, form, target="sim:sm_100", **options)
     np.testing.assert_array_equal(c, expected)
     return compiled
 
@@ -68,7 +70,7 @@ def run(form, m=128, n=64, **options):
 @pytest.mark.parametrize("order", ["grid", "persistent"])
 @pytest.mark.parametrize("form", ["plain", "early exit", "nested", "scaled", "two sums", "row sums"])
 def test_sums_that_start_at_zero_never_make_the_consumers_wait_for_each_other(form, order):
-    compiled = run(form, schedule=f"warp_specialize=yes order={order}")
+    compiled = run(form, schedule=f"warp_specialize=yes order={order} blocks_per_sm=1")
     assert compiled.schedule.mma_warp and "tcgen05.st" not in compiled.asm["ptx"]
 
 
@@ -79,7 +81,7 @@ def test_a_sum_has_two_slots_where_they_fit(m, n, warps, columns):
 
 
 def test_blocks_that_share_a_multiprocessor_share_its_tensor_memory():
-    compiled = run("plain", 128, 256, num_warps=8, schedule="mma_warp=yes blocks_per_sm=1")
+    compiled = run("plain", 128, 256, num_warps=8, schedule="mma_warp=yes")
     assert compiled.schedule.blocks_per_sm == 1
     with pytest.raises(ScheduleError, match="3 blocks would not fit in tensor memory"):
         run("plain", 128, 256, schedule="mma_warp=yes blocks_per_sm=3")
@@ -94,6 +96,24 @@ def test_other_products_stay_with_the_consumers_and_say_why(form, reason):
     assert any(remark.declined and reason in remark.text for remark in compiled.remarks)
     with pytest.raises(ScheduleError, match=reason):
         run(form, schedule="warp_specialize=yes mma_warp=yes")
+
+
+@pytest.mark.parametrize("form", ["plain", "nested", "two sums"])
+def test_a_loop_that_does_not_run_leaves_its_sum_at_zero(form):
+    assert run(form, steps=0, schedule="mma_warp=yes order=persistent blocks_per_sm=1").schedule.mma_warp
+
+
+def test_the_simulator_finds_products_that_overtake_the_consumers(monkeypatch, tmp_path):
+    def acquire_sums_at_once(t, op):
+        if op.multibuffer.slot_bytes:
+            Hopper.lowerings[Acquire](t, op)
+        else:
+            t.tiles[op.result] = {0: t.scalar(op.cursor) & 1}
+
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(Blackwell.lowerings, Acquire, acquire_sums_at_once)
+    with pytest.raises(tw.KernelError, match="tensor memory"):
+        run("plain", n=32, schedule="mma_warp=yes order=persistent blocks_per_sm=1")
 
 
 def test_it_can_be_switched_off():

@@ -28,6 +28,7 @@ from tilewright.gpu.target import GpuTarget
 from tilewright.gpu.transform.tensor_memory import SCALES_IN_WORD, ScaleArea, scale_areas
 from tilewright.ir import Value
 from tilewright.llvm.emitter import Emitter, Reg
+from tilewright.targets.nvidia import tma  # noqa: F401  (Blackwell inherits its lowerings)
 from tilewright.targets.nvidia.facts import scaled_kind
 from tilewright.targets.nvidia.hopper import Hopper
 from tilewright.targets.nvidia.ptx import asm, operands
