@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -18,6 +19,10 @@ def matmul(**options):
     a, b, c = normal(np.float16, m, k), normal(np.float16, k, n), np.zeros((m, n), np.float16)
     yardstick().matmul[(4,)](a, b, c, m, n, k, k, 1, n, 1, n, 1, 128, 128, 64, num_warps=8, num_stages=3, **options)
     return relative_error(c, a.astype(float) @ b.astype(float))
+
+
+def matmul_by_consumers(schedule, **options):
+    return matmul(schedule=schedule | Schedule(mma_warp=False), **options)
 
 
 def attention(**options):
@@ -56,7 +61,8 @@ def intercept(monkeypatch, launch):
 _CP_ASYNC = ["bar.sync", "cp.async.wait_group"]
 _HOPPER = ["mbarrier.try_wait", "mbarrier.arrive", "wgmma.fence", "wgmma.wait_group"]
 
-_BLACKWELL = ["bar.sync", "mbarrier.try_wait", "tcgen05.commit", "tcgen05.wait::st", "tcgen05.wait::ld"]
+_BLACKWELL = ["bar.sync", "mbarrier.try_wait", "tcgen05.commit", "tcgen05.wait::ld"]
+_BLACKWELL += ["tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync"]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +71,8 @@ _BLACKWELL = ["bar.sync", "mbarrier.try_wait", "tcgen05.commit", "tcgen05.wait::
         (matmul, "sm_80", _CP_ASYNC),
         (matmul, "sm_90", [*_HOPPER, "barrier.cluster.wait", "fence.proxy.async", "cp.async.bulk.wait_group"]),
         (matmul, "sm_100", _BLACKWELL),
-        (attention, "sm_100", _BLACKWELL),
+        (matmul_by_consumers, "sm_100", [*_BLACKWELL, "tcgen05.wait::st"]),
+        (attention, "sm_100", [*_BLACKWELL, "tcgen05.wait::st"]),
         (attention, "sm_80", _CP_ASYNC),
         (attention, "sm_90", [*_HOPPER, "bar.sync"]),
         (softmax, "sm_80", ["bar.sync"]),
@@ -76,3 +83,12 @@ def test_deleting_synchronisation_is_caught(monkeypatch, launch, target, needed)
     schedule = None if launch is softmax else Schedule(warp_specialize=target != "sm_80")
     ptx, error = intercept(monkeypatch, functools.partial(launch, target=f"sim:{target}", schedule=schedule))
     assert_caught(ptx, error, 1e-3, *needed, source="kernels.py")
+
+
+def test_warps_of_one_warpgroup_that_ask_for_different_registers_are_caught(monkeypatch):
+    ptx, error = intercept(monkeypatch, functools.partial(matmul, target="sim:sm_90", schedule="warp_specialize=yes"))
+    asking = re.search(r"setmaxnreg\.inc\S* (\d+);", ptx)
+    fewer = asking[0].replace(asking[1], str(int(asking[1]) - 8))
+    first_warp = "{ .reg .pred first; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 first, t, 32;"
+    with pytest.raises(simulator.SimulationError, match="the warps of one warpgroup ask for"):
+        error(ptx.replace(asking[0], f"{first_warp} @first {fewer} @!first {asking[0]} }}"))

@@ -92,7 +92,7 @@ def run_ptx(
     kernel parameter. Global addresses are host addresses, and must lie in one of `regions`. With `seed` 0, blocks run
     in order and warps stay in step, which is fastest; any other seed shuffles both, and the order of atomics.
     Races in shared memory are always reported; `global_races` adds those in global memory within a block.
-    `strict` also demands the manual's proxy fence between cp.async and a matrix instruction, which Triton leaves out.
+    `strict` also enforces the rules of the manual that Triton's code breaks.
     """
     kernel, grid = _load(ptx, kernel_name), _three(grid)
     symbols, parameters = kernel.symbols, kernel.entry.parameters

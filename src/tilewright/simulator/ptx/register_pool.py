@@ -5,7 +5,7 @@ from ..engine.lanes import Lanes
 from ..engine.program import Gate, Op
 from ..errors import Fault
 from .instruction import Instruction, defines
-from .warp import WHOLE_WARP
+from .warp import WARPGROUP, WHOLE_WARP
 
 ENTRY_REGISTERS = "registers per thread at entry"  # a key of Launch.constants
 
@@ -14,6 +14,7 @@ class _RegisterPool(Unit):
     """Counts registers per thread, summed over warps.
 
     The manual wants a whole warpgroup to run one setmaxnreg, but Triton's warps run different ones, and that works.
+    So only a strict launch demands it.
     """
 
     def __init__(self, block: Block) -> None:
@@ -23,6 +24,7 @@ class _RegisterPool(Unit):
             raise Fault("illegal", "setmaxnreg needs a kernel with .maxntid, .reqntid or .maxnreg")
         self.held: list[int] = [entry] * block.space.warps
         self.total = sum(self.held)
+        self.asked: list[list[int]] = [[] for _ in self.held]  # by each warp so far
 
     def affordable(self, lanes: Lanes, count: int) -> Lanes:
         free, granted = self.total - sum(self.held), []
@@ -38,7 +40,17 @@ class _RegisterPool(Unit):
                 direction = "raise" if grows else "lower"
                 raise Fault("illegal", f"cannot {direction} {self.held[warp]} registers per thread to {count}")
             self.held[warp] = count
+            self.asked[warp].append(count)
+            if self.block.launch.is_strict:
+                self.require_agreement(warp - warp % WARPGROUP)
         self.block.cluster.events += 1
+
+    def require_agreement(self, first: int) -> None:
+        for counts in zip(*filter(None, self.asked[first : first + WARPGROUP]), strict=False):
+            if len(set(counts)) > 1:
+                raise Fault(
+                    "illegal", f"the warps of one warpgroup ask for {sorted(set(counts))} registers", 32 * first
+                )
 
     def explain(self, count: int) -> str:
         held = ", ".join(map(str, self.held))

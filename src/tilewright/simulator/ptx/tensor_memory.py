@@ -2,19 +2,23 @@
 
 Every access is asynchronous, and belongs to an agent (see engine/clocks.py): a warp's loads, its stores, or a thread's
 products and copies. Accesses always cover whole bands of 16 lanes, so stamps are kept by band and column.
+
+In a strict launch, barriers order these accesses only between the two `tcgen05.fence`s. A warp passes its own on at the
+first, and takes in those of others at the second.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 
 from ..engine.block import Block, Unit
-from ..engine.clocks import AGENT_MASK, ORDERED
+from ..engine.clocks import AGENT_MASK, ORDERED, end_of
 from ..engine.lanes import Array, Lanes
 from ..engine.program import Gate, Op, Step
 from ..errors import Fault
 from . import spaces
-from .instruction import Instruction, defines, nothing, uniform
+from .instruction import Instruction, defines, uniform
 from .types import B32
 from .warp import WARPGROUP, WHOLE_WARP, require_whole_warps
 
@@ -40,6 +44,7 @@ class TensorMemory(Unit):
         self._writes = np.zeros((LANES // BAND, COLUMNS), np.int64)
         self._reads: dict[int, Array] = {}  # by agent
         self._finished_epochs: dict[int, int] = {}
+        self._fenced: dict[int, Array] = defaultdict(lambda: np.zeros(AGENT_MASK + 1, np.int64))  # what each warp knows
 
     def agent(self, what: str, warp: int) -> int:
         name = f"a tcgen05.{what} of warp {warp}{self.block.suffix}"
@@ -52,20 +57,39 @@ class TensorMemory(Unit):
         self._finished_epochs[agent] = self._finished_epochs.get(agent, 0) + 1
         return self._finished_epochs[agent]
 
+    def wait(self, warp: int, what: str) -> None:
+        agent = self.agent(what, warp)
+        self._fenced[warp][agent] = end_of(self.finish_epoch(agent))
+        if not self.block.launch.is_strict:
+            self.pass_on(warp)
+
+    def pass_on(self, warp: int) -> None:
+        for agent in self.agent("ld", warp), self.agent("st", warp):
+            self.block.cluster.clocks.learn(
+                np.array([self.block.first_warp + warp]), agent, self._finished_epochs.get(agent, 0)
+            )
+
+    def take_in(self, warp: int) -> None:
+        known = self.block.cluster.clocks.known[self.block.first_warp + warp, ORDERED]
+        fenced = self._fenced[warp][: len(known)]
+        np.maximum(fenced, known, out=fenced)
+
     def access(self, warp: int, agent: int, bands: Array, columns: Array, writes: bool) -> None:
         """An agent's own operations run in order; it must know that all others have finished."""
         if columns.max() >= COLUMNS or not self._allocated[columns].all():
             span = f"columns {columns.min()} to {columns.max()}"
             raise Fault("out-of-bounds", f"access to {span} of tensor memory, which are not all allocated", 32 * warp)
         cells, cluster = np.ix_(bands, columns), self.block.cluster
-        known = cluster.clocks.known[self.block.first_warp + warp, ORDERED]
+        if not self.block.launch.is_strict:
+            self.take_in(warp)
+        known = self._fenced[warp]
         for table in [self._writes, *self._reads.values()] if writes else [self._writes]:
             earlier = table[cells]
             late = (earlier > known[earlier & AGENT_MASK]) & (earlier & AGENT_MASK != agent)
             if late.any():
                 message = (
                     f"{'write' if writes else 'read'} of column {columns[late.nonzero()[1][0]]} of tensor memory, "
-                    f"with no wait, or no barrier after the wait, for {cluster.describe(int(earlier[late][0]))}"
+                    f"with no wait, or no barrier between tcgen05's fences after the wait, for {cluster.describe(int(earlier[late][0]))}"
                 )
                 raise Fault("missing-wait", message, 32 * warp)
         if not writes and agent not in self._reads:
@@ -163,22 +187,21 @@ def _relinquish(instruction: Instruction) -> Step:
 
 @defines("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
 def _fence(instruction: Instruction) -> Step:
-    """These only stop the assembler from moving code. Triton leaves them out, so they are not demanded."""
     require_blackwell(instruction)
-    return nothing
+    order = TensorMemory.pass_on if "before" in instruction.name else TensorMemory.take_in
+
+    def run(block: Block, lanes: Lanes) -> None:
+        for warp in lanes.warp_list:
+            order(block.unit(TensorMemory), warp)
+
+    return run
 
 
 @defines("tcgen05.wait::ld", "tcgen05.wait::st")
 def _wait(instruction: Instruction) -> Op:
     require_blackwell(instruction)
     what = instruction.name[-2:]
-
-    def step(block: Block, lanes: Lanes, warp: int) -> None:
-        memory = block.unit(TensorMemory)
-        agent = memory.agent(what, warp)
-        block.cluster.clocks.learn(block.warps(lanes), agent, memory.finish_epoch(agent))
-
-    return Op(_each_warp(step), WHOLE_WARP)
+    return Op(_each_warp(lambda block, lanes, warp: block.unit(TensorMemory).wait(warp, what)), WHOLE_WARP)
 
 
 @defines("tcgen05.ld", "tcgen05.st")

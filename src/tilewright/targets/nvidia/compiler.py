@@ -91,6 +91,7 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
             gpu.finish_role(threads)
 
     if isinstance(gpu, Blackwell):
+        out.location = locations.of(kernel.span)
         gpu.allocate()
     if isinstance(gpu, Hopper) and plan.producer:
         declared += [f"{TENSOR_MAP_TYPE} {reg.ref}" for reg in gpu.maps.values()]
