@@ -64,10 +64,9 @@ class TensorMemory(Unit):
             self.pass_on(warp)
 
     def pass_on(self, warp: int) -> None:
+        clocks, warps = self.block.cluster.clocks, np.array([self.block.first_warp + warp])
         for agent in self.agent("ld", warp), self.agent("st", warp):
-            self.block.cluster.clocks.learn(
-                np.array([self.block.first_warp + warp]), agent, self._finished_epochs.get(agent, 0)
-            )
+            clocks.learn(warps, agent, self._finished_epochs.get(agent, 0))
 
     def take_in(self, warp: int) -> None:
         known = self.block.cluster.clocks.known[self.block.first_warp + warp, ORDERED]
@@ -89,7 +88,8 @@ class TensorMemory(Unit):
             if late.any():
                 message = (
                     f"{'write' if writes else 'read'} of column {columns[late.nonzero()[1][0]]} of tensor memory, "
-                    f"with no wait, or no barrier between tcgen05's fences after the wait, for {cluster.describe(int(earlier[late][0]))}"
+                    "with no wait, or no barrier between tcgen05's fences after the wait, "
+                    f"for {cluster.describe(int(earlier[late][0]))}"
                 )
                 raise Fault("missing-wait", message, 32 * warp)
         if not writes and agent not in self._reads:
