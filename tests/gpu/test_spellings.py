@@ -94,6 +94,8 @@ def attend(q, k, v, out, tops, HOW: tl.constexpr):
             weights, decay = tl.exp2((scores - new_top[:, None]) * 1.442695), tl.exp2((top - new_top) * 1.442695)
         else:
             weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        if HOW == "reciprocal":
+            decay = 1 / tl.exp(new_top - top)
         weight, top = weight * decay + tl.sum(weights, 1), new_top
         total = tl.dot(weights.to(tl.float16), tl.load(v + n[:, None] * 64 + d[None, :]), total * decay[:, None])
         if HOW == "late store":
@@ -111,6 +113,14 @@ def test_attention_keeps_all_of_its_optimisations(how):
     assert achieved(compiled, "mask") and achieved(compiled, "row sum")
     weights = np.tril(np.exp(q.astype(np.float64) @ k.T))
     np.testing.assert_allclose(out, weights @ v / weights.sum(1, keepdims=True), atol=2e-3)
+
+
+def test_a_row_sum_that_stays_in_its_loop_says_why():
+    q, k, v = (normal((256, 64), np.float16, seed=seed) / 2 for seed in range(3))
+    out, tops = np.zeros((256, 64), np.float32), np.zeros(256, np.float32)
+    compiled = run(attend, (2,), q, k, v, out, tops, "reciprocal", num_warps=8, schedule=PRODUCER)
+    (remark,) = (each for each in compiled.remarks if each.topic == "row sum")
+    assert remark.declined and "factor might be infinite" in remark.text
 
 
 @tw.jit

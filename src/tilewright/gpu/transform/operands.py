@@ -6,6 +6,7 @@ import dataclasses
 
 from tilewright import ir
 from tilewright.analysis.ranges import constant
+from tilewright.gpu import registers
 from tilewright.gpu.ir.ops import Mma, ScaledDot, SharedLoad, SharedStore, views_of
 from tilewright.gpu.ir.storage import Buffer, View
 from tilewright.gpu.layout.rearranging import to_source
@@ -15,8 +16,6 @@ from tilewright.gpu.transform.dots import choose_atom, reading_along
 from tilewright.ir import Value
 
 NARROWEST_PANEL = 32  # bytes in the rows that an asynchronous atom reads
-HELD_REGISTERS = 176  # a thread keeps an invariant A only while that, and all its products, stay below this
-HELD_FOR_ASYNC = 192  # more, since B and its addresses need no registers
 
 
 def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int, shared_bytes: int, hold_for_async: bool) -> None:
@@ -31,6 +30,8 @@ def place_operands(kernel: ir.Kernel, target: GpuTarget, warps: int, shared_byte
                 mma = block.ops[at] = dot.result.op = placer.product(dot, choose_atom(dot, target, warps), block)
                 source = "registers" if mma.a else "shared memory"
                 kernel.remark(dot, "dot", f"{mma.atom or 'multiply-adds'}, A from {source}")
+                if dot.a in placer.unheld:
+                    kernel.remark(dot, "dot", "A is read in each iteration: the registers have no room", declined=True)
     stores = {value: list(own.values()) for value, own in placer.stores.items()}
     is_tight = 2 * sum(store.view.buffer.size for own in stores.values() for store in own) > shared_bytes
     for block in kernel.blocks():
@@ -55,11 +56,12 @@ class _Placer:
         self.loop_bodies = {op.body for op in kernel.walk() if isinstance(op, ir.For | ir.While)}
         self.stores: dict[Value, dict[int, SharedStore]] = {}  # by the contiguous axis
         self.held: set[Value] = set()
-        self.room = HELD_FOR_ASYNC if hold_for_async else HELD_REGISTERS
+        self.unheld: set[Value] = set()  # invariant, but too large
+        self.room = registers.FOR_HELD_A_IF_ASYNC if hold_for_async else registers.FOR_HELD_A
         self.room -= max(map(self.registers_of_products, kernel.blocks()))
 
     def registers(self, tile: Value) -> int:
-        return tile.type.numel * tile.dtype.size // (4 * self.threads)
+        return registers.taken_by(tile, threads=self.threads)
 
     def registers_of_products(self, block: ir.Block) -> int:
         return sum(self.registers(op.acc) * 5 // 4 for op in block.ops if isinstance(op, ir.Dot))
@@ -83,6 +85,8 @@ class _Placer:
             if block in self.loop_bodies and root not in self.held and self.registers(root) <= self.room:
                 self.room -= self.registers(root)
                 self.held.add(root)
+            elif block in self.loop_bodies and root not in self.held:
+                self.unheld.add(a)
             if root in self.held or atom.is_async:
                 return root in self.held
         if isinstance(root.op, SharedLoad):

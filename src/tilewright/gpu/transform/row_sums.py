@@ -27,14 +27,23 @@ def defer_row_sums(kernel: ir.Kernel, target: GpuTarget, warps: int) -> None:
                 found = uses[carried] == uses[following] == 1 and _running_sum(carried, following, uses)
                 atom = found and atoms.get(found[0].inputs[0].shape)
                 columns = [column for _, column in atom.acc.lanes if column] if atom else []
-                if found and columns and found[0] in loop.body.ops and _can_split(found[0].inputs[0], columns):
-                    _defer(block, loop, at, *found, columns)
-                    kernel.remark(found[0], "row sum", "each lane keeps its part of this sum until the loop ends")
+                if not found or not columns or found[0] not in loop.body.ops:
+                    continue
+                if obstacle := _obstacle(*found, columns):
+                    kernel.remark(found[0], "row sum", f"lanes add up in every iteration: {obstacle}", declined=True)
+                    continue
+                _defer(block, loop, at, *found, columns)
+                kernel.remark(found[0], "row sum", "each lane keeps its part of this sum until the loop ends")
 
 
-def _can_split(tile: Value, columns: list[int]) -> bool:
+def _obstacle(reduce: ir.Reduce, factor: Value | None, columns: list[int]) -> str | None:
+    shape = reduce.inputs[0].shape
+    if factor and not _is_at_most_one(factor):
+        return "the sum's factor might be infinite"
+    if shape != tuple(map(padded, shape)):
+        return "the tile's extents are not powers of two"
     is_one_field = max(columns) == min(columns) << len(columns) - 1
-    return is_one_field and tile.shape == tuple(map(padded, tile.shape)) and tile.shape[1] > max(columns)
+    return None if is_one_field and shape[1] > max(columns) else "they do not share each row evenly"
 
 
 def _running_sum(carried: Value, following: Value, uses: Counter[Value]) -> tuple[ir.Reduce, Value | None] | None:
@@ -49,7 +58,7 @@ def _running_sum(carried: Value, following: Value, uses: Counter[Value]) -> tupl
             return reduce, None
         if isinstance(mul := kept.op, ir.Binary) and mul.fn == "mul" and uses[kept] == uses[added] == 1:
             factor = mul.b if mul.a is carried else mul.a
-            return (reduce, factor) if carried in mul.operands and _is_at_most_one(factor) else None
+            return (reduce, factor) if carried in mul.operands else None
     return None
 
 

@@ -83,6 +83,9 @@ def store_by_tma(kernel: ir.Kernel, chosen: Sequence[ir.BoxStore], warps: int) -
             with rewriter.replacing(store) as build:
                 _copy_out(build, dataclasses.replace(store), staging, plan, kernel.params)
             kernel.remark(store, "store", "stored with TMA")
+        else:
+            reason = plan if isinstance(plan, str) else f"no warp holds {PIECE_ROWS} whole rows of a panel"
+            kernel.remark(store, "store", f"no TMA: {reason}", declined=True)
     for loop in rewriter.ops(ir.For):
         _stage_apart(loop, warps)
     sharing = [_own_staging(op, warps) for op in rewriter.ops(CopyOut) if op.staging is staging]

@@ -20,22 +20,15 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.analysis.effects import Aliasing, effects_within
 from tilewright.analysis.ranges import constant
-from tilewright.gpu.ir.ops import Mma, SharedLoad, Wait
+from tilewright.gpu import registers
+from tilewright.gpu.ir.ops import Mma, SharedLoad, Wait, is_async_product
 from tilewright.gpu.ir.storage import Multibuffer, View
 from tilewright.gpu.transform.operands import behind_views
 from tilewright.ir import Effect
 
-DELAYED_REGISTERS = 32  # of each thread, for the tiles whose stores wait for a product to start
-ADVANCED_REGISTERS = 16  # and for those that are read early
-SMALL_SUMS = 96  # registers of each thread: beside larger sums there is no room for work that is done early
-
 
 def has_statements(op: ir.Op) -> bool:
     return isinstance(op, ir.For | ir.While) or (isinstance(op, ir.If) and bool(effects_within(op)))
-
-
-def _is_async(op: ir.Op) -> bool:
-    return isinstance(op, Mma) and op.is_async
 
 
 def _inputs(op: ir.Op) -> Sequence[ir.Value]:
@@ -66,9 +59,13 @@ def start_together(block: ir.Block) -> None:
 def work_beside_products(kernel: ir.Kernel, threads: int) -> None:
     aliasing = Aliasing(kernel)
     for block in kernel.blocks():
-        products = [op for op in block.ops if _is_async(op)]
-        sums = sum(op.result.type.numel for op in products if op.operands[0].op not in products) // threads
-        if not products or sums > SMALL_SUMS:
+        products = [op for op in block.ops if is_async_product(op)]
+        sums = [op.result for op in products if op.operands[0].op not in products]
+        if registers.taken_by(*sums, threads=threads) > registers.FOR_SUMS_BESIDE_WORK:
+            for store in block.ops[: block.ops.index(products[-1])]:
+                if isinstance(store, ir.BoxStore):
+                    text = "it does not run beside the next product: the sums leave too few registers"
+                    kernel.remark(store, "store", text, declined=True)
             continue
         for first, last in reversed(_batches(block)):  # so that no store moves twice
             _delay_stores(block, first, last, aliasing, threads)
@@ -80,7 +77,7 @@ def _batches(block: ir.Block) -> list[tuple[ir.Op, ir.Op]]:
     found: list[tuple[ir.Op, ir.Op]] = []
     flying: set[ir.Value] = set()
     for op in block.ops:
-        if _is_async(op):
+        if is_async_product(op):
             first = found.pop()[0] if flying else op
             found.append((first, op))
             flying.add(op.result)
@@ -92,14 +89,14 @@ def _batches(block: ir.Block) -> list[tuple[ir.Op, ir.Op]]:
 def _delay_stores(block: ir.Block, first: ir.Op, last: ir.Op, aliasing: Aliasing, threads: int) -> None:
     """Moves the stores that come between a batch and the one before it to the batch's end."""
     start, end = block.ops.index(first), block.ops.index(last) + 1
-    passed, registers = block.ops[start:end], 0
+    passed, held = block.ops[start:end], 0
     delayed: list[ir.Op] = []
     for op in reversed(block.ops[:start]):
-        if _is_async(op) or has_statements(op) or op.effects & Effect.ORDER:
+        if is_async_product(op) or has_statements(op) or op.effects & Effect.ORDER:
             break
         if isinstance(op, ir.BoxStore) and _may_pass(op, passed, aliasing):
-            registers += _registers(op.value, threads)
-            if registers <= DELAYED_REGISTERS:
+            held += registers.taken_by(op.value, threads=threads)
+            if held <= registers.FOR_DELAYED_STORES:
                 delayed.insert(0, op)
                 continue
         passed.append(op)
@@ -107,35 +104,30 @@ def _delay_stores(block: ir.Block, first: ir.Op, last: ir.Op, aliasing: Aliasing
 
 
 def _may_pass(store: ir.BoxStore, others: Sequence[ir.Op], aliasing: Aliasing) -> bool:
-    """Nothing may touch the registers of a product that is in flight."""
     stored = behind_views(store.value)[0]
-    for op in others:
-        if isinstance(op, Mma):
-            if any(behind_views(x)[0] is stored for x in op.operands):
-                return False
-        elif (
-            op.effects & Effect.ORDER
-            or isinstance(op, ir.InlineAsm | ir.ExternCall)
-            and op.effects
-            or isinstance(op, ir.Access)
-            and aliasing.may_alias(store, op)
-        ):
-            return False
-    return True
+
+    def is_in_the_way(op: ir.Op) -> bool:
+        if isinstance(op, Mma):  # nothing may touch the registers of a product that is in flight
+            return any(behind_views(x)[0] is stored for x in op.operands)
+        if isinstance(op, ir.InlineAsm | ir.ExternCall):
+            return bool(op.effects)
+        return bool(op.effects & Effect.ORDER) or (isinstance(op, ir.Access) and aliasing.may_alias(store, op))
+
+    return not any(map(is_in_the_way, others))
 
 
 def _advance_independent(block: ir.Block, first: ir.Op, last: ir.Op, threads: int) -> None:
     """Moves up to a batch the work that follows it but does not need its results, such as gates and masks."""
     start, end = block.ops.index(first), block.ops.index(last) + 1
-    unready = {op.result for op in block.ops[start:end] if _is_async(op)}
+    unready = {op.result for op in block.ops[start:end] if is_async_product(op)}
     early: list[ir.Op] = []
     late: list[ir.Op] = []
-    room = ADVANCED_REGISTERS
-    for op in itertools.takewhile(lambda op: not _is_async(op) and not has_statements(op), block.ops[end:]):
-        registers = _registers(op.result, threads) if isinstance(op, SharedLoad) else 0
-        if unready.isdisjoint(_inputs(op)) and (not late or (_can_advance(op) and registers <= room)):
+    room = registers.FOR_EARLY_READS
+    for op in itertools.takewhile(lambda op: not is_async_product(op) and not has_statements(op), block.ops[end:]):
+        needed = registers.taken_by(op.result, threads=threads) if isinstance(op, SharedLoad) else 0
+        if unready.isdisjoint(_inputs(op)) and (not late or (_can_advance(op) and needed <= room)):
             early.append(op)
-            room -= registers
+            room -= needed
         else:
             late.append(op)
             unready.update(op.results)
@@ -150,7 +142,3 @@ def _can_advance(op: ir.Op) -> bool:
         case ir.Load() | ir.BoxLoad():
             return op.early
     return not effects_within(op)
-
-
-def _registers(tile: ir.Value, threads: int) -> int:
-    return tile.type.numel * tile.element.size // (4 * threads)

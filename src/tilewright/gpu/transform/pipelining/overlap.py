@@ -18,6 +18,7 @@ import itertools
 from tilewright import ir
 from tilewright.analysis.polynomial import OffsetPolynomials
 from tilewright.analysis.ranges import Ranges, constant
+from tilewright.gpu import registers
 from tilewright.gpu.ir.ops import Mma, PingPong, Wait
 from tilewright.gpu.ir.storage import Multibuffer
 from tilewright.gpu.target import GpuTarget
@@ -42,7 +43,7 @@ def overlap_dots(kernel: ir.Kernel, target: GpuTarget, warps: int, spare_registe
                 kernel.remark(loop, "overlap", f"dots are not overlapped: {reason}", declined=True)
                 continue
             tiles = [tile for mma in mmas for tile in (mma.acc, mma.a) if tile]
-            if sum(tile.type.numel * tile.dtype.size for tile in tiles) // (4 * warps * target.lanes) > spare_registers:
+            if registers.taken_by(*tiles, threads=warps * target.lanes) > spare_registers:
                 kernel.remark(
                     loop, "overlap", "dots are not overlapped: they would not fit in registers", declined=True
                 )

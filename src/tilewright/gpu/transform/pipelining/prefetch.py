@@ -21,6 +21,7 @@ from collections.abc import Collection, Sequence
 
 from tilewright import ir
 from tilewright.analysis.ranges import constant
+from tilewright.gpu import registers
 from tilewright.gpu.ir.ops import (
     AwaitCopies,
     CommitCopies,
@@ -40,9 +41,6 @@ from tilewright.passes.dead_code import backward_slice, remove_dead_code
 AnyLoad = ir.Load | ir.BoxLoad
 
 DEEPEST = 8
-OPERAND_REGISTERS = 48  # of each thread, for the next iteration's operands
-OTHER_REGISTERS = 16  # and for its indices, scales and gates
-HELD_OF_A_VECTOR = 4  # elements that a thread holds of one that is broadcast over a tile, roughly
 
 
 def pipeline_loops(loads: Loads, target: GpuTarget, threads: int, hint: int, forced: int | None) -> int:
@@ -138,7 +136,7 @@ def _choose_announced(loads: Loads, loop: Loop, target: GpuTarget) -> list[ir.Bo
 
 
 def _choose_prefetches(loads: Loads, loop: Loop, threads: int, copied: Collection[ir.Op]) -> list[AnyLoad]:
-    rooms: dict[bool, float] = {True: OPERAND_REGISTERS, False: OTHER_REGISTERS}
+    rooms: dict[bool, float] = {True: registers.FOR_PREFETCHED_OPERANDS, False: registers.FOR_OTHER_PREFETCHES}
     chosen: list[AnyLoad] = []
     for load in loop.body.ops:
         if not isinstance(load, AnyLoad) or load in copied:
@@ -146,26 +144,22 @@ def _choose_prefetches(loads: Loads, loop: Loop, threads: int, copied: Collectio
         wish = loads.wishes.get(load, "auto")
         if wish != "registers" and not (wish == "auto" and (loads.dots or loads.moves(load))):
             continue
-        is_operand, registers = load in loads.inputs or not loads.dots, _registers(load.result, threads)
+        is_operand = load in loads.inputs or not loads.dots
+        needed = registers.taken_by_load(load.result, threads)
         reason = loads.address_obstacle(load, loop)
         if not reason and not backward_slice(ir.Block(ops=[loop]), [load]).isdisjoint(copied):
             reason = "its address depends on a tile that goes through shared memory"
-        if not reason and registers > rooms[is_operand] and wish != "registers":
+        if not reason and needed > rooms[is_operand] and wish != "registers":
             reason = "it would take too many registers"
         if reason:
             loads.kernel.remark(load, "load", f"not prefetched: {reason}", declined=True)
             continue
-        rooms[is_operand] -= registers
+        rooms[is_operand] -= needed
         chosen.append(load)
         loads.kernel.remark(load, "load", "prefetched into registers")
         if isinstance(load, ir.BoxLoad):
             loads.travel[load] = "registers"
     return chosen
-
-
-def _registers(tile: Value, threads: int) -> float:
-    elements = max(tile.type.numel / threads, min(tile.type.numel, HELD_OF_A_VECTOR))
-    return elements * max(tile.element.size, 2) / 4
 
 
 def _through_registers(ahead: Ahead) -> None:

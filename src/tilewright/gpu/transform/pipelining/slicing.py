@@ -12,10 +12,9 @@ import dataclasses
 
 from tilewright import ir
 from tilewright.analysis.axis_info import padded
+from tilewright.gpu import registers
 from tilewright.gpu.ir.ops import Mma
 from tilewright.passes.rewriter import Rewriter
-
-SLICE_REGISTERS = 16  # of each thread
 
 
 def slice_unpacked_products(kernel: ir.Kernel, threads: int) -> None:
@@ -25,9 +24,12 @@ def slice_unpacked_products(kernel: ir.Kernel, threads: int) -> None:
         if not (mma.is_async and mma.a and rewriter.loops_around(mma)) or mma.holds_a or mma.scales:
             continue
         assert mma.atom is not None
-        depth, registers = mma.a.shape[1], mma.a.type.numel * mma.a.element.size // (4 * threads)
-        step = max(depth * SLICE_REGISTERS // max(registers, 1), mma.atom.k)
-        if step >= depth or mma.a.shape != tuple(map(padded, mma.a.shape)):
+        depth, held = mma.a.shape[1], registers.taken_by(mma.a, threads=threads)
+        step = max(depth * registers.FOR_SLICE_OF_A // max(held, 1), mma.atom.k)
+        if step >= depth:
+            continue
+        if mma.a.shape != tuple(map(padded, mma.a.shape)):
+            kernel.remark(mma, "dot", "not sliced along K: A's extents are not powers of two", declined=True)
             continue
         with rewriter.replacing(mma) as build:
             total = mma.acc
