@@ -67,6 +67,12 @@ def test_only_a_move_between_devices_copies():
     assert before.tolist() == [3] * 5 and x.tolist() == [9] * 5
 
 
+def test_experts_are_counted_as_on_a_card():
+    counts = torch.histc(torch.tensor([3, 0, 3, 1], device="cuda", dtype=torch.int32), bins=4, min=0, max=3)
+    assert (counts.tolist(), counts.dtype, counts.device) == ([1, 1, 0, 2], torch.int32, CARD)
+    assert torch.cuda.device(counts.device).idx == 0
+
+
 def test_a_model_trains():
     torch.manual_seed(0)
     model = torch.nn.Linear(8, 8).cuda()

@@ -12,4 +12,4 @@ def test_programs_written_for_a_gpu():
     cases = pathlib.Path(__file__).with_name("pretended_cuda.py")
     command = [sys.executable, "-m", "tilewright", "run", "--pretend-cuda", "-m", "pytest", "-q", "--tb=short", cases]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0 and "7 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "8 passed" in done.stdout, done.stdout + done.stderr

@@ -73,6 +73,8 @@ class Stream(contextlib.nullcontext):
 
 
 class DeviceGuard(contextlib.nullcontext):
+    idx = 0
+
     def __init__(self, device: Any) -> None:
         super().__init__()
         _select(device)

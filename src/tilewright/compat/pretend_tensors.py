@@ -70,6 +70,8 @@ class Pretence(torch.overrides.TorchFunctionMode):
         if func in (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu, torch.Tensor.type_as):
             args, kwargs = args[:1], _keywords_of_to(name, args[1:], kwargs)
             func = torch.Tensor.to
+        if name == "histc" and _any_on_card(args) and not args[0].is_floating_point():  # the host counts only floats
+            return _call(lambda x, *rest, **named: func(x.double(), *rest, **named).to(x.dtype), args, kwargs)
         if func in _device._device_constructors() and kwargs.get("device") is None:
             kwargs["device"] = _device.CURRENT_DEVICE  # of `torch.set_default_device`, or None
         kwargs.pop("pin_memory", None)
