@@ -12,7 +12,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 IS_WINDOWS = os.name == "nt"
 CUDA_DRIVER = "nvcuda.dll" if IS_WINDOWS else "libcuda.so.1"
@@ -75,6 +77,14 @@ def at_fork(**handlers: Callable[[], object]) -> None:
     """`os.register_at_fork`, where processes fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**handlers)
+
+
+class cached_property(functools.cached_property[T]):  # noqa: TID251
+    """Without the lock of Python 3.11's, which a forked child would inherit from a thread that it does not have."""
+
+    def __init__(self, func: Callable[[Any], T]) -> None:
+        super().__init__(func)
+        self.lock = contextlib.nullcontext()
 
 
 def was_forked() -> bool:

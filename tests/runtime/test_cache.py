@@ -166,6 +166,32 @@ def test_forking_while_another_thread_compiles(tmp_path):
     assert output_of(start_python(tmp_path, script)) == "[100, 101, 102, 103]"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+def test_forking_while_another_thread_is_in_its_first_launch(tmp_path):
+    script = """
+        import os, signal, threading
+        from tilewright.targets import binary
+        write_recipe, is_inside, has_forked = binary.write_recipe, threading.Event(), threading.Event()
+        def slowly(own):
+            if threading.current_thread() is thread:
+                is_inside.set()
+                has_forked.wait()
+            return write_recipe(own)
+        binary.write_recipe = slowly
+        thread = threading.Thread(target=lambda: binary.Binary("cpu", "other", b"", {}).recipe)
+        thread.start()
+        is_inside.wait()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            out = aligned(4)
+            put_constant[(1,)](out, 100)
+            os._exit(int(out[0]))
+        has_forked.set()
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert output_of(start_python(tmp_path, script)) == "100"
+
+
 def test_tritons_variable_names_a_subfolder_and_wins_under_the_alias(cache_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.delenv("TILEWRIGHT_ALIAS", raising=False)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 from tilewright import ir
 from tilewright.analysis.axis_info import AxisInfoAnalysis, analyse_axes
 from tilewright.costs.requests import Request, Walk
 from tilewright.costs.sass import Instruction, Line
+from tilewright.system import cached_property
 from tilewright.targets.binary import Binary
 
 SMALL_TILE = 128  # elements: what is done to fewer hardly matters
@@ -33,15 +33,15 @@ class Evidence:
     instructions: list[Instruction]  # empty without nvdisasm too
     saturates_memory: bool  # as predicted, with enough programs to hide what each waits for
 
-    @functools.cached_property
+    @cached_property
     def axis_info(self) -> AxisInfoAnalysis:
         return analyse_axes(self.kernel)
 
-    @functools.cached_property
+    @cached_property
     def ops(self) -> list[tuple[Line, ir.Op]]:
         return [((op.span.file, op.span.line), op) for op in self.kernel.walk() if op.span]
 
-    @functools.cached_property
+    @cached_property
     def loops(self) -> dict[ir.Op, ir.For | ir.While]:
         """The innermost loop around each op that is in one."""
         loops = [op for op in self.kernel.walk() if isinstance(op, ir.For | ir.While)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class _Weighed(NamedTuple):
     cycles: float
     planned: Planned
     binary: Binary | None = None
+    is_starved: bool = False  # of registers
 
 
 def compile_best(
@@ -42,6 +44,7 @@ def compile_best(
     """`targets` are one GPU with fewer and fewer instructions, for kernels that do not suit the newest.
 
     Only the assembler knows how many registers a plan takes. Where that changes the ranking, another is emitted.
+    Where the cost of a spill has not been measured, a plan that has enough registers beats one that has not.
     """
     if options.preferred_schedule.given() and not options.schedule.given():
         with contextlib.suppress(ScheduleError, OutOfResources):
@@ -51,8 +54,10 @@ def compile_best(
     boxed, target, waiting, refusals = _plan_for_first(kernel, targets, options)
     emitted: list[_Weighed] = []
     is_relief = False  # the next plan is the last one with more registers, and any gain is worth having
+    shuns_spills = not target.has_measured_costs
     while waiting and len(emitted) < MOST_ASSEMBLIES:
-        if emitted and waiting[0].cycles > (1 if is_relief else cost.WORTH_ASSEMBLING) * emitted[0].cycles:
+        worth = (math.inf if shuns_spills else 1) if is_relief else cost.WORTH_ASSEMBLING
+        if emitted and waiting[0].cycles > worth * emitted[0].cycles:
             break
         plan, work, _ = planned = waiting.pop(0).planned
         try:
@@ -60,9 +65,10 @@ def compile_best(
         except ScheduleError as refusal:  # an instruction alone needs more registers than a thread gets
             refusals[plan.schedule], is_starved = refusal, True
         else:
-            emitted.append(_Weighed(cost.expected(cost.as_assembled(work, binary), target), planned, binary))
-            emitted.sort(key=lambda each: each.cycles)
             is_starved = (binary.spill_bytes or 0) > TOLERATED_SPILL or binary.is_serialized
+            cycles = cost.expected(cost.as_assembled(work, binary), target)
+            emitted.append(_Weighed(cycles, planned, binary, is_starved))
+            emitted.sort(key=lambda each: (shuns_spills and each.is_starved, each.cycles))
         relieved = with_more_registers(boxed, plan.schedule, options) if is_starved else None
         relief = _rank(boxed, target, dataclasses.replace(options, schedule=relieved))[0][:1] if relieved else []
         waiting, is_relief = relief + waiting, bool(relief)
@@ -118,7 +124,7 @@ def _rank(kernel: ir.Kernel, target: GpuTarget, options: Options) -> tuple[list[
 
 def _described(ranked: list[_Weighed], refusals: Refusals, options: Options) -> Binary:
     """The first one's binary, with what was chosen and why."""
-    cycles, (plan, work, dumps), binary = ranked[0]
+    cycles, (plan, work, dumps), binary, _ = ranked[0]
     assert binary is not None
     binary.schedule, binary.work, binary.cycles = plan.schedule, dataclasses.asdict(work), cycles
     binary.candidates = tuple(dict.fromkeys(each.planned.plan.schedule for each in ranked))
@@ -129,7 +135,8 @@ def _described(ranked: list[_Weighed], refusals: Refusals, options: Options) -> 
 
     for other in ranked[1:]:
         if changes := other.planned.plan.schedule.differences(plan.schedule):
-            remark("schedule", f"{changes} is predicted to take {other.cycles / cycles:.2f} times as long")
+            verdict = f"is predicted to take {other.cycles / cycles:.2f} times as long"
+            remark("schedule", f"{changes} {'runs short of registers, and ' * other.is_starved}{verdict}")
     for declined, field in ("no warp specialisation", "warp_specialize"), ("the row is held whole", "chunk"):
         reasons = [refusal.message for schedule, refusal in refusals.items() if getattr(schedule, field)]
         if reasons and not any(getattr(schedule, field) for schedule in binary.candidates):

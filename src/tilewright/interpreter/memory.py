@@ -12,6 +12,7 @@ import numpy as np
 from tilewright import ir, system
 from tilewright.analysis.effects import origins
 from tilewright.interpreter.arithmetic import Array, bits_of, numpy_type
+from tilewright.system import cached_property
 
 _FIRST_ADDRESS, _ADDRESS_LIMIT = 4096, 1 << 57
 
@@ -72,7 +73,7 @@ class Memory:
                 name = param.name or own.name
                 self._extents[position] = Extent(name, int(arg), own.address, own.address + own.size, own.writable)
 
-    @functools.cached_property
+    @cached_property
     def _anywhere(self) -> list[Extent]:
         return mapped_extents()
 

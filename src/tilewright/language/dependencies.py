@@ -34,6 +34,7 @@ from tilewright.language import purity
 from tilewright.language.builtin import Builtin
 from tilewright.language.constants import Specialized, constexpr
 from tilewright.language.dtypes import dtype
+from tilewright.system import cached_property
 
 _MISSING: Any = object()
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
@@ -225,7 +226,7 @@ class Dependencies:
             self.add(value.__func__)
         elif isinstance(value, property):
             self.add(value.fget)
-        elif isinstance(value, functools.cached_property):
+        elif isinstance(value, cached_property):
             self.add(value.func)
         elif isinstance(value, logging.Logger) or type(value).__name__ == "_tuplegetter":
             pass  # neither has anything to say that could reach the code

@@ -20,6 +20,7 @@ from tilewright.language.constants import constexpr, unwrap
 from tilewright.language.context import prompt
 from tilewright.language.dependencies import Dependencies, Traceable
 from tilewright.language.source import Source, read_source
+from tilewright.system import cached_property
 
 _C_TYPES = {"int": "i32", "half": "fp16", "float": "fp32", "double": "fp64"}
 _CONSTANTS = (int, float, str, tuple, constexpr, dtypes.dtype)
@@ -114,7 +115,7 @@ class TileFunction(Traceable):
             )
         return build.call(self, *args, **kwargs)
 
-    @functools.cached_property
+    @cached_property
     def source(self) -> Source:
         return read_source(inspect.unwrap(self.fn))
 
@@ -137,15 +138,15 @@ class TileFunction(Traceable):
     def definition(self) -> ast.FunctionDef:
         return self.source.tree
 
-    @functools.cached_property
+    @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.fn)
 
-    @functools.cached_property
+    @cached_property
     def arg_names(self) -> list[str]:
         return list(self.signature.parameters)
 
-    @functools.cached_property
+    @cached_property
     def params(self) -> list[KernelParam]:
         return [
             KernelParam(

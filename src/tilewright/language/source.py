@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import functools
 import inspect
 import linecache
 import re
@@ -13,6 +12,7 @@ import types
 
 from tilewright.errors import CompilationError, Span
 from tilewright.language.recursion import deep_recursion, one_parser
+from tilewright.system import cached_property
 
 _DEF = r"[ \t\f]*(async\s+)?def\s+"
 
@@ -32,7 +32,7 @@ class Source:
     def replaced(self, text: str) -> Source:
         return dataclasses.replace(self, text=text)
 
-    @functools.cached_property
+    @cached_property
     def lines(self) -> list[str]:
         return re.split(r"\r\n|\r|\n", self.text)
 
@@ -46,12 +46,12 @@ class Source:
         quoted = self._quoted_lines[row]
         return Span(self.file, self.first_line + row, start + margin, (end or len(line)) + margin, caller, quoted)
 
-    @functools.cached_property
+    @cached_property
     def _quoted_lines(self) -> list[str]:
         margins = [*self.margins, *[0] * len(self.lines)]
         return [" " * margin + line for margin, line in zip(margins, self.lines, strict=False)]
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> ast.FunctionDef:
         try:
             with deep_recursion(), one_parser:
@@ -70,17 +70,17 @@ class Source:
     def start(self) -> Span:
         return Span(self.file, self.first_line, text=self.lines[0])
 
-    @functools.cached_property
+    @cached_property
     def variables(self) -> frozenset[str]:
         """The names that the body assigns."""
         nodes = ast.walk(self.tree)
         return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
 
-    @functools.cached_property
+    @cached_property
     def attributes(self) -> frozenset[str]:
         return frozenset(node.attr for node in ast.walk(self.tree) if isinstance(node, ast.Attribute))
 
-    @functools.cached_property
+    @cached_property
     def dotted_names(self) -> list[tuple[str, ...]]:
         """Every name in the body that is not a parameter, with the attributes that follow it."""
         parameters = {node.arg for node in ast.walk(self.tree.args) if isinstance(node, ast.arg)}

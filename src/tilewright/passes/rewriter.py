@@ -12,7 +12,6 @@ know nothing; `forget` is for a pass that needs more.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import UnionType
@@ -24,6 +23,7 @@ from tilewright.analysis.effects import Aliasing
 from tilewright.analysis.polynomial import OffsetPolynomials, Polynomials
 from tilewright.analysis.ranges import Ranges
 from tilewright.ir import Block, Builder, Op, Value
+from tilewright.system import cached_property
 
 User = Op | Block  # a block uses what it yields
 
@@ -38,23 +38,23 @@ class Rewriter:
 
     # ---- Analyses
 
-    @functools.cached_property
+    @cached_property
     def ranges(self) -> Ranges:
         return Ranges(self.kernel)
 
-    @functools.cached_property
+    @cached_property
     def axis_info(self) -> AxisInfoAnalysis:
         return AxisInfoAnalysis(self.kernel, self.ranges)
 
-    @functools.cached_property
+    @cached_property
     def polynomials(self) -> Polynomials:
         return Polynomials(self.ranges)
 
-    @functools.cached_property
+    @cached_property
     def offsets(self) -> OffsetPolynomials:
         return OffsetPolynomials(self.ranges)
 
-    @functools.cached_property
+    @cached_property
     def aliasing(self) -> Aliasing:
         return Aliasing(self.kernel)
 

@@ -19,6 +19,7 @@ from tilewright.profiling.roofline import Roofs
 from tilewright.profiling.timeline import Timeline
 from tilewright.runtime import CompiledKernel
 from tilewright.runtime.devices.protocol import Device
+from tilewright.system import cached_property
 
 DETAILED_SHARE, MOST_DETAILED = 0.01, 12  # kernels that take less of the time, or come later, get no listing
 FEWEST_SAMPLES = 20  # for shares by line to mean anything
@@ -81,7 +82,7 @@ class Profile:
 
     HEADINGS = "launches", "total", "share", "median", "bytes/s", "flop/s", "of roofline"
 
-    @functools.cached_property
+    @cached_property
     def kernel_seconds(self) -> float:
         return sum(each.seconds for each in self.kernels)
 

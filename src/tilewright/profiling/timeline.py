@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import re
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from tilewright.profiling.marking import Site
 from tilewright.runtime import CompiledKernel
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.devices.protocol import Device, Launch
+from tilewright.system import cached_property
 from tilewright.targets.binary import Binary
 from tilewright.targets.nvidia.assembler import assemble
 
@@ -63,7 +63,7 @@ class Timeline:
         )
         self.launch = launch._replace(values=[*launch.values, self._address], arrays={**launch.arrays, "": buffer})
 
-    @functools.cached_property
+    @cached_property
     def warps(self) -> list[Warp]:
         """Those that ever wait. The launch must have ended."""
         self.device.copy(self._words.ctypes.data, self._address, self._words.nbytes)

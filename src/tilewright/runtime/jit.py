@@ -38,6 +38,7 @@ from tilewright.runtime.preloading import serialize_specialization_data
 from tilewright.runtime.reports import JitFunctionInfo
 from tilewright.runtime.source import ASTSource
 from tilewright.runtime.variants import Request, Variant, Variants, Vetoed, Wanted
+from tilewright.system import cached_property
 
 __all__ = [
     "ConstexprFunction", "JITFunction", "JitFunctionInfo", "KernelInterface", "KernelParam", "MockTensor",
@@ -302,11 +303,11 @@ class JITFunction(TileFunction, KernelInterface):
             raise ArgumentError(f"{self.__name__} was not given {', '.join(missing)}")
         return {name: given[name] for name in names}, options
 
-    @functools.cached_property
+    @cached_property
     def _defaults(self) -> dict[str, Any]:
         return {param.name: param.default for param in self.params if param.has_default}
 
-    @functools.cached_property
+    @cached_property
     def _passed(self) -> frozenset[str]:
         """The parameters whose values may change from one launch of a variant to the next."""
         fixed = {*(param.name for param in self.params if param.is_constexpr), *_ALSO_OPTIONS}

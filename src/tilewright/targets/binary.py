@@ -7,7 +7,6 @@ Every back end offers `compile(kernel, target, options) -> Binary`, where `kerne
 from __future__ import annotations
 
 import dataclasses
-import functools
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +15,7 @@ from tilewright.errors import Span
 from tilewright.ir import Kernel, Limits, Remark
 from tilewright.ir.core import attribute
 from tilewright.schedule import Schedule
+from tilewright.system import cached_property
 from tilewright.targets.recipe import Recipe, write_recipe
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Binary:
     bounds_checks: Checks | None = None  # with `check_bounds`
     kernel: Kernel | None = None  # for the interpreter, which has no image
 
-    @functools.cached_property
+    @cached_property
     def recipe(self) -> Recipe:
         return write_recipe(self)
 

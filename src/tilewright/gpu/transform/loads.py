@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from tilewright.gpu.transform.operands import behind_views
 from tilewright.gpu.transform.tensor_maps import TmaPlanner, tma_coordinates
 from tilewright.ir import Builder, Effect, Value
 from tilewright.passes.dead_code import backward_slice, live_ops
+from tilewright.system import cached_property
 
 NARROWEST_COPY = 4  # bytes
 SMALLEST_STREAMED = 1024  # bytes
@@ -60,15 +60,15 @@ class Loads:
         self.wishes: dict[ir.Op, str] = dict(zip(tiles, wishes or ["auto"] * len(tiles), strict=True))
         self.travel: dict[ir.Op, str] = dict.fromkeys(tiles, "direct")
 
-    @functools.cached_property
+    @cached_property
     def aliasing(self) -> Aliasing:
         return Aliasing(self.kernel)
 
-    @functools.cached_property
+    @cached_property
     def axis_info(self) -> AxisInfoAnalysis:
         return analyse_axes(self.kernel)
 
-    @functools.cached_property
+    @cached_property
     def planner(self) -> TmaPlanner:
         return TmaPlanner(self.kernel, self.axis_info)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
-import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from tilewright.runtime.arrays import Place
 from tilewright.runtime.devices import gpu_abi
 from tilewright.runtime.devices.gpu import Calls, Gpu
 from tilewright.runtime.devices.protocol import Launch, NativeCall, Program
+from tilewright.system import cached_property
 from tilewright.targets.binary import Binary, Options
 from tilewright.targets.nvidia import driver as cuda
 from tilewright.targets.nvidia import generations
@@ -73,7 +73,7 @@ class CudaDevice(Gpu):
         is_blackwell = self.capability >= generations.FIRST_BLACKWELL
         self.cleared_map_bits = is_blackwell << cuda.TENSOR_MAP_OVERREAD_BIT
 
-    @functools.cached_property
+    @cached_property
     def primary_context(self) -> int:
         return self.driver.query(c_void_p, "cuDevicePrimaryCtxRetain", self.handle)
 

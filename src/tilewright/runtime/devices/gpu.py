@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import ctypes
-import functools
 import sys
 import threading
 import weakref
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 from tilewright.errors import TilewrightError
 from tilewright.runtime.devices import gpu_abi
 from tilewright.runtime.devices.protocol import Device, Timer
+from tilewright.system import cached_property
 
 _keeping = threading.RLock()
 
@@ -95,7 +95,7 @@ class Gpu(Device):
         finally:
             self.call(self.calls.destroy_event, event)  # the driver keeps it for as long as the wait needs it
 
-    @functools.cached_property
+    @cached_property
     def _kept(self) -> dict[int, Sequence[object]]:
         """What unfinished launches use, by the event that follows each, oldest first."""
         return {}

@@ -17,6 +17,7 @@ from tilewright.runtime.arrays import Place
 from tilewright.runtime.devices import gpu_abi
 from tilewright.runtime.devices.gpu import Calls, Gpu
 from tilewright.runtime.devices.protocol import Grid, Launch, NativeCall, Program
+from tilewright.system import cached_property
 from tilewright.targets.amd import driver as hip
 from tilewright.targets.amd.driver import DeviceAttribute
 from tilewright.targets.binary import Binary, Options
@@ -138,7 +139,7 @@ class HipProgram(Program):
         words += self.handle, MOST_THREADS // binary.threads, *gpu_abi.recipe_words(binary, gpu_abi.Card())
         return NativeCall("hip", words, functools.partial(runtime.check, "hipModuleLaunchKernel"))
 
-    @functools.cached_property
+    @cached_property
     def _log(self) -> tuple[object, int]:
         return self.device.allocate(self.binary.workspace_bytes)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import ctypes
-import functools
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewright import ir
 from tilewright.runtime.arrays import HOST, Array
+from tilewright.system import cached_property
 from tilewright.targets.binary import Binary, Options
 
 Grid = tuple[int, int, int]
@@ -51,7 +51,7 @@ class Program(abc.ABC):
     def native_call(self) -> NativeCall | None:
         return None
 
-    @functools.cached_property
+    @cached_property
     def is_repeatable(self) -> bool:
         return self.native_call() is not None
 

@@ -8,6 +8,7 @@ import os
 
 from tilewright.errors import LaunchError
 from tilewright.llvm import codegen, host
+from tilewright.system import cached_property
 
 CACHE_LINE = 64
 
@@ -42,7 +43,7 @@ class Machine:
     def has(self, feature: str) -> bool:
         return feature in self._enabled
 
-    @functools.cached_property
+    @cached_property
     def _enabled(self) -> frozenset[str]:
         return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
 
@@ -54,11 +55,11 @@ class Machine:
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
-    @functools.cached_property
+    @cached_property
     def has_avx512(self) -> bool:
         return all(self.has(feature) for feature in ("avx512f", "avx512bw", "avx512dq", "avx512vl"))
 
-    @functools.cached_property
+    @cached_property
     def has_amx(self) -> bool:
         """Only Linux has a call that tells generated code whether it may use the registers."""
         return "linux" in self.triple and all(map(self.has, _AMX))
