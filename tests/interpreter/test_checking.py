@@ -12,6 +12,7 @@ import tilewright as tw
 import tilewright.language as tl
 from tilewright.checking import checked
 from tilewright.errors import KernelError, UnsupportedError
+from tilewright.runtime.source import ASTSource
 
 
 def found(launch, **settings):
@@ -231,6 +232,33 @@ def test_compiled_code_checks_its_bounds(target):
         launch([4, 0, 2, 1], np.zeros(23, np.float32))
     far = found(lambda: launch([4, 0, 2**28, 1], floats(4, 6)), on_device=True)
     assert [message.split("[")[0] for message, _ in far] == ["out-of-bounds load of x", "out-of-bounds atomic on out"]
+
+
+@tw.jit
+def nested_sums(x, out, rounds, rows, BLOCK: tl.constexpr):
+    total = tl.zeros((BLOCK,), tl.float32)
+    for _ in range(rounds):
+        for row in range(rows, 0, -1):
+            total += tl.load(x + (row - 1) * BLOCK + tl.arange(0, BLOCK))
+            total += tl.load(x + (row - 1) * BLOCK + (tl.arange(0, BLOCK) ^ 5))
+    tl.store(out + tl.arange(0, BLOCK), total)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim:sm_90"])
+@pytest.mark.parametrize("block", [16, 512])
+def test_a_fault_in_an_early_iteration_outlasts_the_loop(target, block):
+    x, out = np.ones(3 * block, np.float32), np.zeros(block, np.float32)
+    assert not found(lambda: nested_sums[(1,)](x, out, 2, 3, block, target=target), on_device=True)
+    assert not found(lambda: nested_sums[(1,)](x, out, 0, 4, block, target=target), on_device=True)
+    faults = found(lambda: nested_sums[(1,)](x, out, 2, 4, block, target=target), on_device=True)
+    assert ["^ 5" in line for _, line in faults] == [False, True] and (out == 12).all()
+
+
+def test_checks_add_no_stores_or_barriers_to_a_loop():
+    source = ASTSource(nested_sums, {"x": "*fp32", "out": "*fp32", "rounds": "i32", "rows": "i32"}, {"BLOCK": 128})
+    ptx = tw.compile(source, "sm_90", {"check_bounds": True}).asm["ptx"]
+    loops = ptx[: ptx.rindex("ld.global")]
+    assert "st.global" not in loops and "bar." not in loops and ptx.count("st.global") > 1
 
 
 STRAY = """import numpy as np

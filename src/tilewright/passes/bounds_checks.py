@@ -9,6 +9,8 @@ The kernel gains parameters: for each pointer, the byte offsets at which its sto
 
 The checks come after boxes are recovered. A regular box needs only its two extreme corners tested, in scalar
 arithmetic, and keeps its wide accesses. So do gathered rows, of which each has its two ends tested.
+
+A `for` loop carries its words, and they are stored after it. Stores inside would need barriers in every iteration.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ import functools
 from typing import Any, NamedTuple
 
 from tilewright import ir
-from tilewright.analysis.effects import origins
+from tilewright.analysis.effects import Origin, origins
 from tilewright.errors import Span
 from tilewright.ir import Value, i1, i32, i64
 from tilewright.passes import run_pass
@@ -25,6 +27,8 @@ from tilewright.passes.boxes import recover_boxes
 from tilewright.passes.dead_code import remove_dead_code
 from tilewright.passes.hoist import hoist_invariants
 from tilewright.passes.simplify import simplify
+
+_MOST_CARRIED = 256  # words for one access: more would crowd a loop's registers
 
 
 class Site(NamedTuple):
@@ -47,6 +51,12 @@ class _Storage(NamedTuple):
     end: Value
 
 
+class _Finding(NamedTuple):
+    site: int
+    word: Value  # for the report
+    is_bad: Value | None = None  # where `word` counts; by default, where it is not zero
+
+
 def check_bounds(kernel: ir.Kernel) -> Checks:
     """A pointer that was loaded, or made from an integer, has no known storage and is not checked."""
     run_pass(recover_boxes, kernel)
@@ -57,18 +67,60 @@ def check_bounds(kernel: ir.Kernel) -> Checks:
         if param.element.is_pointer
     }
     report = _new_parameter(kernel, ir.Pointer(i64), "report", ir.Facts(i64.size, disjoint=True))
-    sites: list[Site] = []
-    for block in kernel.blocks():
-        for op in block.take_ops():
-            if isinstance(op, ir.Access) and (origin := sorted(sources.get(op.pointer) or ())):
-                build = ir.Builder(block, op.span)
-                word = build(ir.AddPtr(report, build.const(len(sites), i32)))
-                _guard(build, op, [storages[at] for at in origin], word)
-                sites.append(Site(op.span, op.own_effects, origin[0], op.pointer.pointee.size))
-            block.ops.append(op)
+    guards = _Guards(sources, storages, report)
+    guards.visit(kernel.body, is_loop_body=False)
     for tidy in (simplify, hoist_invariants, remove_dead_code):
         run_pass(tidy, kernel)
-    return Checks(tuple(storages), tuple(sites))
+    return Checks(tuple(storages), tuple(guards.sites))
+
+
+class _Guards:
+    def __init__(self, sources: dict[Value, Origin], storages: dict[int, _Storage], report: Value) -> None:
+        self.sources, self.storages, self.report = sources, storages, report
+        self.sites: list[Site] = []
+
+    def visit(self, block: ir.Block, is_loop_body: bool) -> list[_Finding]:
+        """Gives the findings that are left for the loop around `block` to carry."""
+        left = []
+        for op in block.take_ops():
+            for finding in self._append_guarded(block, op):
+                if is_loop_body and finding.word.type.numel <= _MOST_CARRIED:
+                    left.append(finding)
+                else:
+                    self._store(block, finding)
+        return left
+
+    def _append_guarded(self, block: ir.Block, op: ir.Op) -> list[_Finding]:
+        build = ir.Builder(block, op.span)
+        findings = []
+        if isinstance(op, ir.For):
+            findings = [_carried(build, op, finding) for finding in self.visit(op.body, is_loop_body=True)]
+        elif isinstance(op, ir.Access) and (origin := sorted(self.sources.get(op.pointer) or ())):
+            findings = [_Finding(len(self.sites), *_guard(build, op, [self.storages[at] for at in origin]))]
+            self.sites.append(Site(op.span, op.own_effects, origin[0], op.pointer.pointee.size))
+        else:
+            for inner in op.blocks:
+                self.visit(inner, is_loop_body=False)
+        block.ops.append(op)
+        return findings
+
+    def _store(self, block: ir.Block, finding: _Finding) -> None:
+        build = ir.Builder(block, self.sites[finding.site].span)
+        address = build(ir.AddPtr(self.report, build.const(finding.site, i32)))
+        is_bad = finding.is_bad or build.compare("ne", finding.word, 0)
+        build.emit(ir.Store(build.broadcast(address, finding.word.shape), finding.word, is_bad))
+
+
+def _carried(build: ir.Builder, loop: ir.For, finding: _Finding) -> _Finding:
+    """Makes the loop's last illegal offset one of its results. `build` is just before the loop."""
+    kind, inside = finding.word.type, ir.Builder(loop.body, loop.span)
+    earlier, result = Value(kind, None, "stray"), Value(kind, loop)
+    is_bad = finding.is_bad or inside.compare("ne", finding.word, 0)
+    loop.inits += (build.const(0, i64, kind.shape),)
+    loop.body.args.append(earlier)
+    loop.body.yields.append(inside.select(is_bad, finding.word, earlier))
+    loop.results += (result,)
+    return _Finding(finding.site, result)
 
 
 def _new_parameter(kernel: ir.Kernel, element: ir.Element, name: str, facts: ir.Facts | None = None) -> Value:
@@ -77,7 +129,8 @@ def _new_parameter(kernel: ir.Kernel, element: ir.Element, name: str, facts: ir.
     return kernel.params[-1]
 
 
-def _guard(build: ir.Builder, op: Any, storages: list[_Storage], word: Value) -> None:
+def _guard(build: ir.Builder, op: Any, storages: list[_Storage]) -> tuple[Value, Value]:
+    """Masks off the illegal parts of an access. Gives their words for the report, and which they are."""
     first, last, live = _ends(build, op)
     size, shape = op.pointer.pointee.size, first.shape
 
@@ -94,13 +147,13 @@ def _guard(build: ir.Builder, op: Any, storages: list[_Storage], word: Value) ->
     bad = _all(build, [*live, *map(is_outside, storages)])
     stray = offset(build.select(is_before(storages[0]), first, last), storages[0])
     encoded = build.binary("or", build.binary("shl", stray, 1), 1)
-    build.emit(ir.Store(build.broadcast(word, shape), encoded, bad))
     if isinstance(op, ir.BoxAccess) and not shape:
         rows = op.upper[0] or build.const(op.shape[0], i32)
         op.upper = (build.select(bad, build.const(0, i32), rows), *op.upper[1:])
     else:
         good = build(ir.Unary("not", bad))
         op.mask = build.binary("and", build.broadcast(op.mask, shape), good) if op.mask else good
+    return encoded, bad
 
 
 def _all(build: ir.Builder, conditions: list[Value]) -> Value:
