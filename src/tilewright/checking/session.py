@@ -30,12 +30,12 @@ def checked(
     if target:
         targets.back_end(target)  # refuses an unknown name now
     checker = Checker(on_fault, warn, strict, target if target and target.startswith("sm_") else None)
-    limits = TargetLimits(checker, target)
+    watchers = TargetLimits(checker, target).check, functools.partial(_check_coverage, checker)
     with (
         checker.install(),
         _setting(os.environ, _environment(target, on_device)),
         _setting(vars(hooks), {"autotuner_hook": Configurations(checker, every_configuration).choose}),
-        watching_launches(limits.check, functools.partial(_check_coverage, checker)),
+        contextlib.nullcontext() if on_device else watching_launches(*watchers),  # which keep launches in Python
     ):
         yield checker
 

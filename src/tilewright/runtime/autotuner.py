@@ -121,7 +121,7 @@ class Autotuner(KernelInterface):
         if type(self.configs) not in (list, tuple) or type(self.cache) is not dict:
             return None  # the launcher could not tell when they change
         terms = terms.watching(self, "run", "configs", "fn", "keys")
-        bindings = [*terms.bindings, (vars(self), "cache", self.cache)]
+        bindings = [*terms.bindings, (vars(self), "cache", self.cache), (vars(hooks), "autotuner_hook", None)]
         if len(self.configs) > 1:
             quick, values, _ = self._quick_key(args, kwargs)
             if (key := self._keys.get(quick)) is None or self.cache.get(key) is not config:

@@ -32,6 +32,7 @@ class NativeCall(NamedTuple):
     words: Sequence[int]
     raise_error: Callable[[int], object]  # given the status that the call returned, if it was not zero
     pointer_query: int = 0  # the address of cuPointerGetAttribute, which tells whether host memory is pinned
+    added: Sequence[ir.Element] = ()  # parameters that the program takes after the kernel's own
 
 
 class Program(abc.ABC):
@@ -49,6 +50,10 @@ class Program(abc.ABC):
         return lambda stream: self.launch(launch._replace(stream=stream))
 
     def native_call(self) -> NativeCall | None:
+        return None
+
+    def detour(self, seen: Any, slow: Callable[..., Any]) -> Callable[..., Any] | None:
+        """With no native call: what takes over calls like a `native.Seen`, and gives `slow` those that it cannot."""
         return None
 
     @functools.cached_property

@@ -18,7 +18,7 @@ from tilewright.language.dependencies import Dependencies
 from tilewright.language.function import TileFunction
 from tilewright.runtime import environment, forking, streams
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.devices.protocol import Device
+from tilewright.runtime.devices.protocol import Device, NativeCall
 from tilewright.runtime.grid import check_grid
 from tilewright.runtime.hooks import HookChain, diversion, hooks
 from tilewright.runtime.specialize import Call
@@ -55,6 +55,7 @@ class Seen(NamedTuple):
     call: Call
     device: Device
     kernel: CompiledKernel
+    native_call: NativeCall | None = None  # if it is not the one that the kernel's program gives
 
 
 class Conditions(NamedTuple):
@@ -197,19 +198,23 @@ class Launcher:
         self._next_rest = 0 if was_useful else min(2 * self._next_rest + 1, LONGEST_REST)
 
     def _add_plan(self, seen: Seen, terms: Terms | None) -> bool:
-        from tilewright.runtime.native import program, sources
+        from tilewright.runtime.native import program
 
         device, arrays = seen.device, seen.call.arrays.values()
         if terms is None and any(array.ready_on is not None for array in arrays):
             return False  # the caller chooses a stream at each launch, and it may have to wait for the array's
-        if not _decides_its_device(seen) or (native_call := seen.kernel.program(device).native_call()) is None:
+        if not _decides_its_device(seen):
             return False
-        if (found := sources.find(seen, native_call)) is None or (known := self._identify(seen, terms)) is None:
+        loaded = seen.kernel.program(device)
+        result: object = seen.kernel if terms else None
+        if native_call := seen.native_call or loaded.native_call():
+            words = _words_of(seen, native_call)
+        else:
+            result = terms and loaded.detour(seen, self._slow)
+            words = [program.PYTHON_CALL] if result else None
+        if words is None or (known := self._identify(seen, terms)) is None:
             return False
         form, key, keep, bindings, probes = known
-        kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL, "hip": program.HIP_CALL}[native_call.kind]
-        largest_grid = map(min, device.largest_grid, seen.kernel.binary.limits.grid)
-        words = [kind, *largest_grid, len(found), *itertools.chain(*found), *native_call.words]
         containers: list[tuple[object, tuple[Any, ...]]] = []
         if terms:
             watchers = {name: vars(hooks)[name] for name in ("launch_enter_hook", "launch_exit_hook")}
@@ -220,12 +225,12 @@ class Launcher:
             containers += [(held, tuple(held)) for held in terms.containers]
         plan = _Plan(
             _packed(words),
-            seen.kernel if terms else None,
+            result,
             tuple(itertools.chain(*bindings)),
             (lambda: all(probe() for probe in probes)) if probes else None,
             _stream_finder(arrays, device),
             device.place.ordinal,
-            native_call.raise_error,
+            native_call.raise_error if native_call else None,
             dict(seen.unwritten),
             terms.assignment if terms else (),
             (seen.kernel, keep),
@@ -325,6 +330,16 @@ class Launcher:
             return None
         self._forms.append(new)
         return new
+
+
+def _words_of(seen: Seen, native_call: NativeCall) -> list[int] | None:
+    from tilewright.runtime.native import program, sources
+
+    if (found := sources.find(seen, native_call)) is None:
+        return None
+    kind = {"host": program.HOST_CALL, "cuda": program.CUDA_CALL, "hip": program.HIP_CALL}[native_call.kind]
+    largest_grid = map(min, seen.device.largest_grid, seen.kernel.binary.limits.grid)
+    return [kind, *largest_grid, len(found), *itertools.chain(*found), *native_call.words]
 
 
 def _handing_on(kind: int, result: object, terms: Terms) -> _Plan:

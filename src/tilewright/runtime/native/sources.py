@@ -31,9 +31,8 @@ def find(seen: Seen, native_call: NativeCall) -> list[Source] | None:
         items += call.counts.get(name, 0)
     limits = dict(seen.kernel.binary.limits.arguments)
     sources: list[Source] = []
-    for at, (leaf, element, value) in enumerate(
-        zip(call.leaves, seen.kernel.interface.params, call.values, strict=True)
-    ):
+    params = *seen.kernel.interface.params, *native_call.added
+    for at, (leaf, element, value) in enumerate(zip(call.leaves, params, call.values, strict=True)):
         is_fixed = leaf.argument not in first_item or leaf.given is type(None)
         if leaf.given is Array:
             source = None if is_fixed else _address(call.arrays[leaf.name], seen.device.place, native_call)
