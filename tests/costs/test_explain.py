@@ -5,13 +5,16 @@ import pathlib
 import re
 import runpy
 
+import numpy as np
 import pytest
 
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.cli import main
+from tilewright.cli.subjects import Subject
 from tilewright.costs import costs_of, requests
 from tilewright.language.extra import libdevice
+from tilewright.runtime.hooks import Launched
 from tilewright.targets.nvidia.assembler import find_nvdisasm, find_ptxas
 
 CASES = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "benchmarks" / "remedies.py"))["CASES"]
@@ -129,6 +132,70 @@ def gather(x, out, index, HOW: tl.constexpr):
 @pytest.mark.parametrize("width", [1, 2, 32])
 def test_a_gather_of_elements_or_of_contiguous_rows_is_no_loss(width):
     assert losses_of(gather, "*fp32:16,*fp32:16,*i32:16", width, assemble=False) == []
+
+
+@tw.jit
+def widened_product(a, b, c, peaks, n, HOW: tl.constexpr):
+    i, j = tl.arange(0, 128)[:, None], tl.arange(0, 64)[None, :]
+    sums = tl.zeros((128, 128), tl.float32)
+    for k in range(0, n, 64):
+        left, right = tl.load(a + i * n + k + j), tl.load(b + i * n + k + j)
+        if HOW != "narrow":
+            left, right = left.to(tl.float32), right.to(tl.float32)
+        if HOW == "scaled":
+            left *= 0.3
+        sums += tl.dot(left, right.T)
+    tl.store(c + i * 128 + i.T, sums)
+    tl.store(peaks + i * n, tl.max(sums, 1, keep_dims=True))  # strided, but too little to matter
+
+
+@pytest.mark.parametrize("how, kinds", [("widened", ["tensor cores"]), ("scaled", []), ("narrow", [])])
+def test_operands_that_are_only_widened_for_a_dot_are_a_loss(how, kinds):
+    found = losses_of(widened_product, "*bf16:16,*bf16:16,*fp32:16,*fp32:16,i32:16", how, assemble=False)
+    assert found == [(kind, "sums += tl.dot(left, right.T)") for kind in kinds]
+
+
+def costs_of_launch(kernel, grid, *args):
+    prepared = kernel.prepare(args, {"target": "interpreter"})
+    launched = Launched(prepared.kernel, prepared.device, (grid, 1, 1), prepared.call, None)
+    return costs_of(*Subject(prepared.kernel, launched).compiled_for("sm_90"))
+
+
+@tw.jit
+def centre_rows(x, out, rows, n, BLOCK: tl.constexpr):
+    j = tl.arange(0, BLOCK)
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        values = tl.load(x + row * n + j, mask=j < n, other=0.0)
+        tl.store(out + row * n + j, tl.exp(values - tl.max(values)), mask=j < n)
+
+
+@pytest.mark.parametrize(
+    "grid, rows, block, kind, line, remedy",
+    [
+        (4, 4096, 512, "grid", "for row in", "at least 132 programs"),
+        (4096, 4096, 4096, "idle lanes", "values = ", "512 would do"),
+        (4096, 4096, 512, None, None, None),
+        (4, 64, 4096, None, None, None),  # too small to say anything about speed
+    ],
+)
+def test_a_launch_that_leaves_the_card_or_its_lanes_idle(grid, rows, block, kind, line, remedy):
+    losses = costs_of_launch(centre_rows, grid, *np.empty((2, rows, 400), np.float32), rows, 400, block).losses
+    assert [loss.kind for loss in losses] == [kind] * bool(kind)
+    for loss in losses:
+        assert linecache.getline(*loss.line).strip().startswith(line) and remedy in loss.remedy
+
+
+@tw.jit(do_not_specialize=["stride", "shift"])
+def shifted_copy(x, out, stride, shift, STEP: tl.constexpr):
+    j = tl.arange(0, 2048)
+    values = tl.load(x + tl.program_id(0) * stride + j * STEP)
+    tl.store(out + tl.program_id(0) * 2048 + j, values + shift)
+
+
+@pytest.mark.parametrize("step, remedy", [(1, "take stride out of `do_not_specialize`"), (2, "tl.split")])
+def test_a_remedy_fits_its_cause(step, remedy):
+    (loss,) = costs_of_launch(shifted_copy, 4, *np.empty((2, 4, 4096), np.float16), 4096, 3, step).losses
+    assert remedy in loss.remedy
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,11 @@ from tilewright import ir
 from tilewright.analysis.axis_info import AxisInfoAnalysis, analyse_axes
 from tilewright.costs.requests import Request, Walk
 from tilewright.costs.sass import Instruction, Line
+from tilewright.costs.workload import Workload, elements_of
 from tilewright.targets.binary import Binary
 
 SMALL_TILE = 128  # elements: what is done to fewer hardly matters
+USUAL_ITERATIONS = 16  # of a loop whose length is not known
 
 
 class Loss(NamedTuple):
@@ -32,6 +34,9 @@ class Evidence:
     walk: Walk  # empty unless the target is NVIDIA's
     instructions: list[Instruction]  # empty without nvdisasm too
     saturates_memory: bool  # as predicted, with enough programs to hide what each waits for
+    unspecialised: dict[ir.Value, str]  # the names of the parameters of whose alignment a launch tells nothing
+    workload: Workload | None  # of a launch, if there is one and its loops' lengths are known
+    programs: int
 
     @functools.cached_property
     def axis_info(self) -> AxisInfoAnalysis:
@@ -46,6 +51,19 @@ class Evidence:
         """The innermost loop around each op that is in one."""
         loops = [op for op in self.kernel.walk() if isinstance(op, ir.For | ir.While)]
         return {op: loop for loop in loops for block in loop.blocks for op in block.walk()}
+
+    @functools.cached_property
+    def traffic(self) -> dict[ir.Op, float]:
+        """Each access's share of the bytes that the kernel asks for."""
+        accesses = [op for op in self.kernel.walk() if isinstance(op, ir.Access)]
+        moved: dict[ir.Op, float] = {op: elements_of(op) * op.pointer.pointee.size for op in accesses}
+        for op in accesses:
+            if self.workload and op in self.workload.runs:
+                moved[op] *= self.workload.runs[op] / self.programs
+            elif op in self.loops:
+                moved[op] *= USUAL_ITERATIONS
+        total = sum(moved.values())
+        return {op: size / total for op, size in moved.items()}
 
     def requests(self, line: Line) -> list[Request]:
         return [request for request in self.walk.requests if request.line == line and request.space == "global"]

@@ -11,7 +11,7 @@ from tilewright.costs import losses, model, requests
 from tilewright.costs.evidence import Evidence, Loss
 from tilewright.costs.sass import Instruction, Line, instructions_of
 from tilewright.costs.workload import elements_of, workload_of
-from tilewright.runtime import CompiledKernel, compiler
+from tilewright.runtime import CompiledKernel, compiler, descriptions
 from tilewright.runtime.hooks import Launched
 from tilewright.targets.nvidia.assembler import find_nvdisasm
 
@@ -66,8 +66,17 @@ def costs_of(kernel: CompiledKernel, launched: Launched | None = None) -> Kernel
     prediction = model.predict(binary, programs, workload)
     is_sparse = occupancy is not None and 0 < programs < occupancy.blocks * model.CARD_MULTIPROCESSORS / 2
     saturates_memory = prediction is not None and prediction.bound == "global memory" and not is_sparse
-    found = losses.find(Evidence(boxed, binary, walk, instructions, saturates_memory))
+    known = workload if programs and workload and workload.is_complete else None
+    unspecialised = _unspecialised(kernel, boxed)
+    found = losses.find(Evidence(boxed, binary, walk, instructions, saturates_memory, unspecialised, known, programs))
     return KernelCosts(dict(lines), found, occupancy, prediction)
+
+
+def _unspecialised(kernel: CompiledKernel, boxed: ir.Kernel) -> dict[ir.Value, str]:
+    params = kernel.src.fn.params
+    names = {param.name for param in params if param.do_not_specialize or param.do_not_specialize_on_alignment}
+    owners = [name for name, held in kernel.src.arguments.items() for _ in descriptions.parameters(held)]
+    return {param: name for param, name in zip(boxed.params, owners, strict=False) if name in names}
 
 
 def _arguments(kernel: ir.Kernel, launched: Launched | None) -> list[int]:

@@ -15,6 +15,7 @@ from tilewright.analysis.axis_info import AxisInfoAnalysis
 from tilewright.analysis.ranges import constant
 from tilewright.analysis.views import source_axes
 from tilewright.costs.evidence import SMALL_TILE, Evidence, Loss
+from tilewright.costs.launch_losses import idle_card, idle_lanes
 from tilewright.costs.loop_losses import repeated_reductions, stalled_pipelines
 from tilewright.costs.requests import SECTOR_BYTES, WARP
 from tilewright.costs.sass import Line
@@ -23,6 +24,7 @@ from tilewright.passes.dead_code import backward_slice
 
 VECTOR_BYTES = 16
 WGMMA_ROWS = 64
+NEGLIGIBLE = 0.05  # of the kernel's traffic
 HEAVY_SHARE, HEAVY_OPERATIONS = 0.25, 12  # of the kernel's instructions, and of one call's for each element
 MOST_REGISTERS, FULL_WARPS = 255, 8  # of a thread; and the warps that take all of a multiprocessor's with as many
 CROWDED = 8  # registers below the peak, at which a spill is near
@@ -42,11 +44,11 @@ _QUICKER = {
 
 
 def find(evidence: Evidence) -> list[Loss]:
-    """At most one of each kind for a line."""
+    """At most one of each kind for a line: the last that is found."""
     finders: list[Callable[[Evidence], Iterator[Loss]]] = [_strided, _float64, _contended_atomics]
     if evidence.walk.opcodes:
-        finders += [_slow_dots, stalled_pipelines, repeated_reductions, _narrow_accesses]
-        finders += [_integer_divisions, _heavy_functions, _spills]
+        finders += [_slow_dots, _widened_dots, stalled_pipelines, repeated_reductions, _narrow_accesses]
+        finders += [_integer_divisions, _heavy_functions, _spills, idle_card, idle_lanes]
     return list({(loss.line, loss.kind): loss for finder in finders for loss in finder(evidence)}.values())
 
 
@@ -71,18 +73,27 @@ def _strided(evidence: Evidence) -> Iterator[Loss]:
         waste = max((request.used / request.least for request in evidence.requests(line)), default=0)
         if evidence.walk.opcodes and waste < 2:
             continue
+        if evidence.traffic[box] * (waste or SECTOR_BYTES / size) < NEGLIGIBLE:
+            continue
         cost = f", and moves {waste:.0f} times the bytes that it needs" if waste else ""
         if axis is not None:
             problem = f"only {box.shape[axis] * size} bytes at a time lie together{cost}"
             yield Loss(line, "strided", problem, f"make the tile at least {SECTOR_BYTES // size} long on axis {axis}")
         else:
-            remedy = (
-                "give the tile an axis whose stride is 1: take several neighbouring rows or columns in one program, "
-                "load every element and tl.split them, or make the array contiguous along this axis"
-            )
-            if box.pointer.shape:
-                remedy = "lay the array out so that each gathered row is contiguous"
-            yield Loss(line, "strided", f"no axis of this access has a stride of 1{cost}", remedy)
+            yield Loss(line, "strided", f"no axis of this access has a stride of 1{cost}", _remedy_for_stride(box))
+
+
+def _remedy_for_stride(box: ir.BoxAccess) -> str:
+    if any(stride and constant(stride) == 2 for stride in box.strides):
+        if isinstance(box, ir.BoxLoad):
+            return "load both elements of each pair together, and part them with tl.split"
+        return "tl.interleave the elements of each pair, and store them together"
+    if box.pointer.shape:
+        return "lay the array out so that each gathered row is contiguous"
+    return (
+        "give the tile an axis whose stride is 1: take several neighbouring rows or columns in one program, "
+        "or make the array contiguous along this axis"
+    )
 
 
 def _is_dense(box: ir.BoxAccess) -> bool:
@@ -100,16 +111,21 @@ def _narrow_accesses(evidence: Evidence) -> Iterator[Loss]:
         if axis is None or len(own) < 4 or (width := max(request.width for request in own)) > 4:
             continue
         size = box.pointer.pointee.size
-        if evidence.axis_info.contiguity(box, axis) * size < SECTOR_BYTES:
+        if evidence.axis_info.contiguity(box, axis) * size < SECTOR_BYTES or evidence.traffic[box] < NEGLIGIBLE:
             continue
         if evidence.axis_info.aligned_group(box, axis) * size < VECTOR_BYTES:
             cause = "its rows are not known to start at multiples of 16 bytes"
             remedy = "pad the array's strides to multiples of 16, and mark an offset that is loaded with tl.multiple_of"
+            deciders = [box.pointer, *box.strides]
         elif box.mask is None and evidence.axis_info.live_group(box, axis) * size < VECTOR_BYTES:
             cause = "its mask may end anywhere"
             remedy = "pad the masked length to a multiple of 16"
+            deciders = [box.lower[axis], box.upper[axis]]
         else:
             continue
+        inputs = backward_slice(evidence.kernel.body, filter(None, deciders))
+        if hidden := [name for param, name in evidence.unspecialised.items() if param in inputs]:
+            remedy = f"take {' and '.join(dict.fromkeys(hidden))} out of `do_not_specialize`, or else {remedy}"
         yield Loss(line, "narrow", f"each thread moves {width} bytes at a time, and not 16, as {cause}", remedy)
 
 
@@ -172,6 +188,25 @@ def _slow_dots(evidence: Evidence) -> Iterator[Loss]:
         elif target == "sm_90" and dtype is not ir.f64 and rows % WGMMA_ROWS and dot in evidence.loops:
             problem = f"with {rows} rows this dot uses mma, which has about half the speed of wgmma"
             yield Loss(line, "wgmma", problem, f"give the first operand a multiple of {WGMMA_ROWS} rows")
+
+
+def _widened_dots(evidence: Evidence) -> Iterator[Loss]:
+    for line, dot in evidence.ops:
+        if not isinstance(dot, ir.Dot) or dot.a.dtype is not ir.f32 or dot not in evidence.loops:
+            continue
+        if (narrow := _type_before_widening(dot.a)) in (ir.f16, ir.bf16) and _type_before_widening(dot.b) is narrow:
+            problem = f"both operands were {narrow}, which tensor cores multiply at least twice as fast as float32"
+            remedy = "leave out the conversions: the products are exact, and are added in float32, either way"
+            yield Loss(line, "tensor cores", problem, remedy)
+
+
+def _type_before_widening(value: ir.Value) -> ir.Element:
+    while isinstance(value.op, ir.Cast) or (value.op and source_axes(value.op) is not None):
+        source = value.op.operands[0]
+        if source.element.size > value.element.size:
+            break
+        value = source
+    return value.element
 
 
 def _integer_divisions(evidence: Evidence) -> Iterator[Loss]:

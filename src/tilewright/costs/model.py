@@ -50,8 +50,10 @@ def predict(binary: Binary, programs: int = 0, workload: Workload | None = None)
         return None
     work = cost.as_assembled(Work(**binary.work), binary)  # type: ignore[arg-type]
     is_known = bool(programs and workload and workload.is_complete)
-    if workload and is_known and work.iterations and work.global_traffic:
-        work = _stretched(work, workload.requested / programs / work.global_traffic)
+    if workload and is_known and work.global_traffic:
+        if work.iterations:
+            work = _stretched(work, workload.unmasked / programs / work.global_traffic)
+        work = _masked(work, workload.requested / (workload.unmasked or 1))
     target = target_named(binary.target)
     cycles, bounds = cost.predict(work, target), cost.bounds(work, target)
     bound = max(bounds, key=bounds.__getitem__)
@@ -75,6 +77,11 @@ def _stretched(work: Work, factor: float) -> Work:
     """The model guesses how long run-time loops are. A launch's true traffic says how far off that was."""
     counts = [field.name for field in dataclasses.fields(work) if field.type == "float"]
     return dataclasses.replace(work, **{name: getattr(work, name) * factor for name in counts})
+
+
+def _masked(work: Work, live: float) -> Work:
+    """Lanes that are masked off take their instructions, but move nothing."""
+    return dataclasses.replace(work, global_traffic=work.global_traffic * live, own_bytes=work.own_bytes * live)
 
 
 def _rate(flops: float, traffic: float) -> str:

@@ -30,8 +30,13 @@ class Workload:
 
     requested: float = 0
     distinct: float = 0
+    unmasked: float = 0  # what `requested` would be with every lane live
     flops: dict[ir.DType, float] = dataclasses.field(default_factory=collections.Counter)  # type: ignore[arg-type]
     is_complete: bool = True  # False if some loop's length could not be worked out
+    # For each access: how often programs run it, the bytes that it moves, and the most that is live on each axis.
+    runs: dict[ir.Op, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
+    moved: dict[ir.Op, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
+    widest: dict[ir.Op, list[int]] = dataclasses.field(default_factory=dict)
 
 
 def elements_of(op: ir.Access, extents: Sequence[int] | None = None) -> int:
@@ -133,11 +138,15 @@ class _Counter:
         if isinstance(op, ir.BoxAccess):
             bounds = zip(op.shape, op.lower, op.upper, strict=True)
             extents = [max(self.bound(upper, extent) - self.bound(lower, 0), 0) for extent, lower, upper in bounds]
-        origin = self.origins.get(op.pointer)
+            self.found.widest[op] = list(map(max, extents, self.found.widest.get(op, extents)))
+        origin, size = self.origins.get(op.pointer), times * elements_of(op, extents) * op.pointer.pointee.size
+        self.found.runs[op] += times
+        self.found.moved[op] += size
         for effect in (ir.Effect.READ, ir.Effect.WRITE):
             if op.effects & effect:
                 key = min(origin) if origin else None, effect
-                self.traffic[key] += times * elements_of(op, extents) * op.pointer.pointee.size
+                self.traffic[key] += size
+                self.found.unmasked += times * elements_of(op) * op.pointer.pointee.size
         if isinstance(op, ir.Load) and op.pointer in self.values and op.result.element.is_int:
             self.load(op)
 
