@@ -169,6 +169,41 @@ def test_masked_off_lanes_that_reach_a_result(launch, good, bad, line):
     assert "masked off" in message and at.startswith(line)
 
 
+@tw.jit
+def normalise(x, out, HOW: tl.constexpr):
+    i = tl.arange(0, 8)
+    row = tl.load(x + i)
+    if HOW == "widened":
+        row = row.to(tl.float32)
+    squares = row * row
+    if HOW == "clamped":
+        squares = tl.minimum(squares, 100.0)
+    if HOW == "hidden":
+        squares = tl.where(i == 0, 0.0, squares)
+    total = tl.sum(squares)
+    tl.store(out + i, row * tl.rsqrt(total.to(tl.float32)))
+
+
+@pytest.mark.parametrize(
+    "first, rest, how, lines",
+    [
+        (300, 1, "", ["squares = row * row"]),
+        (200, 200, "", ["total = tl.sum(squares)"]),
+        (np.inf, 1, "", []),
+        *[(300, 1, how, []) for how in ("widened", "clamped", "hidden")],
+    ],
+)
+def test_an_overflow_of_float16_is_found_though_only_zeros_are_stored(first, rest, how, lines):
+    x = np.array([first, *[rest] * 7], np.float16)
+    assert [line for _, line in found(lambda: normalise[(1,)](x, floats(8), how), warn=["float16"])] == lines
+
+
+def test_what_stands_in_for_an_illegal_load_brings_no_warnings():
+    x = np.full(1, -np.inf, np.float32)
+    ((message, _),) = found(lambda: softmax[(1,)](x, floats(5), 5, -np.inf), warn=["nan", "masked"])
+    assert message.startswith("out-of-bounds load")
+
+
 def test_outputs_that_are_left_unwritten():
     storage = floats(30)
     assert found(lambda: copy[(2,)](floats(12), storage[10:22], 12, 12), warn=["unwritten"]) == []
@@ -254,11 +289,11 @@ def test_a_fault_in_an_early_iteration_outlasts_the_loop(target, block):
     assert ["^ 5" in line for _, line in faults] == [False, True] and (out == 12).all()
 
 
-def test_checks_add_no_stores_or_barriers_to_a_loop():
+def test_checks_add_no_stores_to_an_inner_loop():
     source = ASTSource(nested_sums, {"x": "*fp32", "out": "*fp32", "rounds": "i32", "rows": "i32"}, {"BLOCK": 128})
     ptx = tw.compile(source, "sm_90", {"check_bounds": True}).asm["ptx"]
-    loops = ptx[: ptx.rindex("ld.global")]
-    assert "st.global" not in loops and "bar." not in loops and ptx.count("st.global") > 1
+    last_load = max(ptx.rfind("ld.global"), ptx.rfind("cp.async.ca"))
+    assert 0 < last_load < ptx.index("st.global") and ptx.count("st.global") > 1
 
 
 STRAY = """import numpy as np

@@ -18,11 +18,11 @@ from tilewright.interpreter.coverage import Coverage
 from tilewright.interpreter.overflow import OverflowTracker
 from tilewright.interpreter.program import Launch, Program, may_write, verb
 from tilewright.interpreter.promises import breach_of
-from tilewright.interpreter.provenance import MaskedLaneTracker, NanTracker, Source
+from tilewright.interpreter.provenance import HalfOverflowTracker, MaskedLaneTracker, NanTracker, Source
 from tilewright.interpreter.races import RaceDetector, Timeline
 from tilewright.ir import Op, Value
 
-WARNINGS = ("nan", "unwritten", "masked")
+WARNINGS = ("nan", "float16", "unwritten", "masked")
 
 # While an autotuner's configuration is being tried, its description. Such launches take back what they write.
 trial: contextvars.ContextVar[str | None] = contextvars.ContextVar("trial", default=None)
@@ -138,7 +138,9 @@ class _CheckedProgram(Program):
         self.overflows = OverflowTracker(self.values)
         self.nans = NanTracker(self.values) if "nan" in self.checker.warn else None
         self.masked_lanes = MaskedLaneTracker(self.values) if "masked" in self.checker.warn else None
-        self.trackers = [each for each in (self.overflows, self.nans, self.masked_lanes) if each]
+        self.halves = HalfOverflowTracker(self.values) if "float16" in self.checker.warn else None
+        self.trackers = [each for each in (self.overflows, self.nans, self.masked_lanes, self.halves) if each]
+        self.has_made_up_values = False  # for an illegal load. What comes of them says nothing about the kernel
 
     def execute(self, op: Op) -> None:
         super().execute(op)
@@ -171,6 +173,7 @@ class _CheckedProgram(Program):
                 describe = functools.partial(self.access_error, op, addresses[live], live, violation)
                 self.checker.report(violation.problem, [op.span], describe)
             live[live.copy()] = ~violation.wrong
+            self.has_made_up_values |= isinstance(op, ir.Load | ir.BoxLoad)
         if op in self.contested and live.any():
             self.check_races(op, addresses[live], live)
         if isinstance(op, ir.Store | ir.Atomic):
@@ -183,6 +186,10 @@ class _CheckedProgram(Program):
 
         if self.coverage:
             self.coverage.record(op, addresses[live])
+        if self.has_made_up_values:
+            return
+        if self.halves and (found := self.halves.stored(op, live)):
+            self.report_half_overflow(found[0], destination(found[1]))
         if self.nans and (found := self.nans.stored(op, live)):
             self.report_nan(found[0], destination(found[1]))
         if self.masked_lanes and (found := self.masked_lanes.stored(op, live)):
@@ -198,6 +205,11 @@ class _CheckedProgram(Program):
             hint = "it was in memory before the launch, or is the load's `other`"
             warning = Suspicion(f"a NaN is loaded here, and reaches {destination}", source.op.span, hint)
         self.checker.report("nan", [warning.span], lambda: warning)
+
+    def report_half_overflow(self, source: Source, destination: str) -> None:
+        message = f"this result is too large for float16, and its infinity changes {destination}"
+        warning = Suspicion(message, source.op.span, "float16 ends at 65504: compute in float32")
+        self.checker.report("float16", [warning.span], lambda: warning)
 
     def report_masked_lane(self, source: Source, destination: str) -> None:
         if source.load:

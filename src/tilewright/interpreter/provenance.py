@@ -127,6 +127,47 @@ class NanTracker(Tracker):
         return self.sources[self.FIRST - int(marks.max()) - 1], marks == marks.max()
 
 
+class HalfOverflowTracker(Tracker):
+    """Marks what float16 could not hold, and all that is made from it: 1 / sqrt(inf) is an innocent-looking zero."""
+
+    def marks_of_result(self, op: Op, result: Value) -> Array | None:
+        marks = self.inherited(op)
+        if marks is not None:
+            marks = self._unless_dropped(op, marks)
+        is_arithmetic = isinstance(op, ir.Binary | ir.Reduce | ir.Scan | ir.Dot | ir.Cast)
+        if not is_arithmetic or result.element is not ir.f16:
+            return marks
+        # A hugely negative number that becomes -inf still hides what it was meant to.
+        fresh = (np.isposinf if isinstance(op, ir.Cast) else np.isinf)(self.values[result])
+        if fresh.any():
+            fresh = fresh & self._has_finite_operands(op)
+        if not fresh.any():
+            return marks
+        inherited = _CLEAN if marks is None else marks
+        return np.where(fresh & (inherited == 0), self.number(Source(op)), inherited)
+
+    def _has_finite_operands(self, op: Op) -> Array:
+        finite = [np.isfinite(self.values[x]) for x in op.operands]
+        if not isinstance(op, ir.Elementwise):
+            return np.bool_(all(each.all() for each in finite))
+        if isinstance(op, ir.Binary) and op.fn.startswith("div"):
+            finite.append(self.values[op.b] != 0)
+        return functools.reduce(np.logical_and, finite)
+
+    def _unless_dropped(self, op: Op, marks: Array) -> Array:
+        """A clamp gives the same for an infinity as for the number that was meant."""
+        if not isinstance(op, ir.Binary) or not op.fn.startswith(("min", "max")):
+            return marks
+        chosen = [np.where(self.values[x] == self.values[op.result], self.of(x), _CLEAN) for x in op.operands]
+        return np.maximum(*chosen)
+
+    def stored(self, op: ir.Store | ir.Atomic, live: Array) -> tuple[Source, Array] | None:
+        if op.value not in self.marks or not (marks := np.where(live, self.marks[op.value], 0)).any():
+            return None
+        first = int(marks[marks > 0].min())
+        return self.sources[first - 1], marks == first
+
+
 class MaskedLaneTracker(Tracker):
     """Marks the lanes that a load's mask left out, and the results that such lanes have changed.
 
