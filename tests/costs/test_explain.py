@@ -198,6 +198,36 @@ def test_a_remedy_fits_its_cause(step, remedy):
     assert remedy in loss.remedy
 
 
+@tw.jit
+def copy_by_table(x, out, strides, HOW: tl.constexpr):
+    j = tl.arange(0, 1024)
+    tl.store(out + j, tl.load(x + j * tl.load(strides)))
+
+
+def test_a_stride_that_is_loaded_is_not_said_to_be_wide():
+    binary = tw.compile(copy_by_table, "sm_90", {"assemble": False}, signature="*fp32:16,*fp32:16,*i32:16,0")
+    (loss,) = costs_of(binary).losses
+    assert "loaded from memory" in loss.problem and "constexpr" in loss.remedy
+
+
+@tw.jit
+def thin_products(a, b, c, n, step):
+    i, j = tl.arange(0, 16)[:, None], tl.arange(0, 64)[None, :]
+    row, sums = tl.program_id(0) * 16 + i, tl.zeros((16, 64), tl.float32)
+    for k in range(0, n, 64):
+        right = tl.load(b + tl.program_id(0) * step + (k + j.T) * 64 + j)
+        sums += tl.dot(tl.load(a + (row % 16) * n + k + j), right)
+    tl.store(c + row * 64 + j, sums)
+
+
+@pytest.mark.parametrize("is_shared, kinds", [(True, ["wgmma"]), (False, [])])
+def test_few_rows_are_no_loss_where_each_program_streams_its_own_operand(is_shared, kinds):
+    programs, n = 256, 1024
+    a, b = np.empty((16, n), np.float16), np.empty((1 if is_shared else programs, n, 64), np.float16)
+    c, step = np.empty((programs, 16, 64), np.float32), 0 if is_shared else n * 64
+    assert [loss.kind for loss in costs_of_launch(thin_products, programs, a, b, c, n, step).losses] == kinds
+
+
 @pytest.mark.parametrize(
     "instruction, step, expected",
     [

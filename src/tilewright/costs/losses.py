@@ -17,6 +17,7 @@ from tilewright.analysis.views import source_axes
 from tilewright.costs.evidence import SMALL_TILE, Evidence, Loss
 from tilewright.costs.launch_losses import idle_card, idle_lanes
 from tilewright.costs.loop_losses import repeated_reductions, stalled_pipelines
+from tilewright.costs.model import CARD_MULTIPROCESSORS
 from tilewright.costs.requests import SECTOR_BYTES, WARP
 from tilewright.costs.sass import Line
 from tilewright.errors import Span
@@ -27,6 +28,8 @@ WGMMA_ROWS = 64
 NEGLIGIBLE = 0.05  # of the kernel's traffic
 HEAVY_SHARE, HEAVY_OPERATIONS = 0.25, 12  # of the kernel's instructions, and of one call's for each element
 MOST_REGISTERS, FULL_WARPS = 255, 8  # of a thread; and the warps that take all of a multiprocessor's with as many
+SLIGHT_SPILL = 16  # bytes of a thread
+MMA_INTENSITY = 90  # flops for each byte, below which even mma waits for an H100's memory
 CROWDED = 8  # registers below the peak, at which a spill is near
 
 _QUICKER = {
@@ -79,8 +82,20 @@ def _strided(evidence: Evidence) -> Iterator[Loss]:
         if axis is not None:
             problem = f"only {box.shape[axis] * size} bytes at a time lie together{cost}"
             yield Loss(line, "strided", problem, f"make the tile at least {SECTOR_BYTES // size} long on axis {axis}")
+        elif hidden := _hidden_strides(evidence, box):
+            problem = f"no axis of this access is known to have a stride of 1, as {hidden}"
+            yield Loss(line, "strided", problem, "if a stride is 1, leave it out or make it a tl.constexpr")
         else:
             yield Loss(line, "strided", f"no axis of this access has a stride of 1{cost}", _remedy_for_stride(box))
+
+
+def _hidden_strides(evidence: Evidence, box: ir.BoxAccess) -> str:
+    """Why a launch cannot tell the compiler that a stride is 1, if it cannot."""
+    inputs = backward_slice(evidence.kernel.body, filter(None, box.strides))
+    if any(isinstance(each, ir.Access) for each in inputs):
+        return "a stride is loaded from memory"
+    names = [name for param, name in evidence.unspecialised.items() if param in inputs]
+    return f"{names[0]} is in `do_not_specialize`" if names else ""
 
 
 def _remedy_for_stride(box: ir.BoxAccess) -> str:
@@ -186,8 +201,18 @@ def _slow_dots(evidence: Evidence) -> Iterator[Loss]:
                 remedy = "make each of the three extents at least 16"
             yield Loss(line, "tensor cores", "this dot runs on ordinary multiply-adds", remedy)
         elif target == "sm_90" and dtype is not ir.f64 and rows % WGMMA_ROWS and dot in evidence.loops:
+            if _only_streams(evidence):
+                continue
             problem = f"with {rows} rows this dot uses mma, which has about half the speed of wgmma"
             yield Loss(line, "wgmma", problem, f"give the first operand a multiple of {WGMMA_ROWS} rows")
+
+
+def _only_streams(evidence: Evidence) -> bool:
+    """As in decoding, where there are no more rows to be had. A small launch may only be a trial, and says nothing."""
+    workload = evidence.workload
+    if workload is None or evidence.programs < CARD_MULTIPROCESSORS:
+        return False
+    return sum(workload.flops.values()) < MMA_INTENSITY * workload.distinct
 
 
 def _widened_dots(evidence: Evidence) -> Iterator[Loss]:
@@ -243,7 +268,7 @@ def _is_a_routine(op: ir.Op) -> bool:
 def _spills(evidence: Evidence) -> Iterator[Loss]:
     """The culprit is the line with the most work to do while the registers are full."""
     spilled = evidence.binary.spill_bytes
-    if not spilled or not evidence.instructions:
+    if not spilled or spilled <= SLIGHT_SPILL or not evidence.instructions:
         return
     peak = max(each.live_registers for each in evidence.instructions)
     crowded = [each.line for each in evidence.instructions if each.line and each.live_registers >= peak - CROWDED]
