@@ -50,6 +50,18 @@ def test_every_configuration_is_tried_and_only_one_takes_effect(on_device):
     assert found(lambda: increment[(4,)](x, 16), every_configuration=False, on_device=on_device) == []
 
 
+def test_at_full_size_the_configurations_are_tried_once_for_each_size():
+    def launches(*sizes):
+        with checked(on_device=True) as checker:
+            for size in sizes:
+                increment[lambda meta, size=size: (size // meta["BLOCK"],)](x := np.zeros(size, np.int32), size)
+                assert x.tolist() == [1] * size
+        return checker.launches
+
+    trials = launches(32) - 1
+    assert trials == 3 and launches(32, 32, 32) == trials + 3 and launches(32, 64) == 2 * trials + 2
+
+
 # ---- Promises and a GPU's limits
 
 

@@ -7,7 +7,9 @@ good is the first that fits, so a checked run gives the same results each time.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import numbers
+import types
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from tilewright.errors import KernelError, LaunchError, Suspicion
@@ -19,12 +21,21 @@ from tilewright.runtime.tuning import UNSUITABLE
 
 
 class Configurations:
-    def __init__(self, checker: Checker, tries_all: bool) -> None:
-        self.checker, self.tries_all = checker, tries_all
+    def __init__(self, checker: Checker, tries_all: bool, once_for_each_size: bool) -> None:
+        self.checker, self.tries_all, self.once_for_each_size = checker, tries_all, once_for_each_size
+        self._chosen: dict[Hashable, Config] = {}
         self._tuned: set[tuple[Autotuner, str]] = set()
 
     def choose(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         """Stands in for the autotuner's own choice."""
+        if not self.once_for_each_size:
+            return self._try_all(tuner, args, kwargs)
+        sizes = tuner, tuple(kwargs), _size_of((*args, *kwargs.values()))
+        if sizes not in self._chosen:
+            self._chosen[sizes] = self._try_all(tuner, args, kwargs)
+        return self._chosen[sizes]
+
+    def _try_all(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         named = dict(zip(tuner.arg_names, args, strict=False))
         only_compiles = bool(kwargs.get("warmup")) or not self.tries_all
         tried: dict[str, Config] = {}
@@ -72,6 +83,16 @@ class Configurations:
         if key not in self._tuned:
             self._tuned.add(key)
             tuner.pre_hook(named, reset_only=True)
+
+
+def _size_of(argument: Any) -> Hashable:
+    """What decides the addresses that a launch reaches, apart from the contents of its arrays."""
+    if isinstance(argument, tuple | list):
+        return tuple(map(_size_of, argument))
+    if hasattr(argument, "shape") and not isinstance(argument, numbers.Integral):
+        strides = argument.stride() if hasattr(argument, "stride") else getattr(argument, "strides", None)
+        return _size_of((argument.shape, strides or ())), str(getattr(argument, "dtype", ""))
+    return type(argument).__name__ if isinstance(argument, float | types.FunctionType) else repr(argument)
 
 
 def pruned(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Config]:

@@ -34,7 +34,7 @@ def checked(
     with (
         checker.install(),
         _setting(os.environ, _environment(target, on_device)),
-        _setting(vars(hooks), {"autotuner_hook": Configurations(checker, every_configuration).choose}),
+        _setting(vars(hooks), {"autotuner_hook": Configurations(checker, every_configuration, on_device).choose}),
         contextlib.nullcontext() if on_device else watching_launches(*watchers),  # which keep launches in Python
     ):
         yield checker
