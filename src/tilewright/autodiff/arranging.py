@@ -15,6 +15,7 @@ import torch
 from tilewright.autodiff.derivatives import Reverse
 from tilewright.autodiff.placement.boxes import Overlay
 from tilewright.autodiff.placement.exchange import GROUPS, ITEMS
+from tilewright.autodiff.placement.grouping import Table
 from tilewright.autodiff.placement.plan import Shadow
 from tilewright.autodiff.placement.planner import Arrangement, Circumstances, Count, Planner
 from tilewright.autodiff.placement.survey import Survey
@@ -108,9 +109,13 @@ def _plan(
     surveyed = dict.fromkeys(_slot_counts(reverse), USUAL_SLOTS)  # the items' indices are in terms of these
     census = functools.partial(_census, launch, reverse, launch.numbers() | surveyed)
     arrangement = Planner(reverse.sites, boxes, circumstances, census).arrange()
-    uploaded = [[torch.from_numpy(x).contiguous().to(launch.place) for x in each] for each in arrangement.tables]
-    tables = [surveyed | {ITEMS: items, GROUPS: groups} for items, groups in uploaded]
+    tables = [surveyed | _uploaded(table, launch.place) for table in arrangement.tables]
     return Arranged(arrangement._replace(tables=[]), numbers, tables)
+
+
+def _uploaded(table: Table, place: torch.device) -> dict[str, Any]:
+    arrays = {f"{ITEMS}{part}": items for part, items in enumerate(table.items)} | {GROUPS: table.groups}
+    return {name: torch.from_numpy(array).contiguous().to(place) for name, array in arrays.items()}
 
 
 def _census(launch: Recording, reverse: Reverse, numbers: dict[str, Any], shadow: Shadow) -> Count | None:

@@ -40,6 +40,13 @@ class Boxes(NamedTuple):
     strides: tuple[int, ...]
     is_exact: bool  # if not, a mask may leave out some of the cells
 
+    @staticmethod
+    def joined(accesses: Sequence[Boxes]) -> Boxes:
+        """Of accesses with the same strides. Their loops may differ, so the items keep only the program ids."""
+        columns = zip(*((each.items[:, :3], *each[1:5]) for each in accesses), strict=True)
+        items, programs, origins, lower, upper = map(np.concatenate, columns)
+        return Boxes(items, programs, origins, lower, upper, accesses[0].strides, all(x.is_exact for x in accesses))
+
     def taking(self, rows: Numbers) -> Boxes:
         arrays = (self.items, self.programs, self.origins, self.lower, self.upper)
         items, programs, origins, lower, upper = (array[rows] for array in arrays)

@@ -14,9 +14,10 @@ maxima and the cotangents of the sums.
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from tilewright import ir
+from tilewright.autodiff.placement.orientation import is_better_transposed, transposer
 from tilewright.autodiff.placement.programs import place_in_grid
 from tilewright.autodiff.transform import workspaces
 from tilewright.autodiff.transform.loops import between, values_inside, without_writes
@@ -25,8 +26,10 @@ from tilewright.autodiff.transform.workspaces import HISTORY, PROGRAMS, Workspac
 from tilewright.ir import Block, Builder, Op, Value
 from tilewright.passes.rewriter import Rewriter
 
-ITEMS, GROUPS = "exchange.items", "exchange.groups"  # a group's row has its first and last item, and its copy
+ITEMS, GROUPS = "exchange.items.", "exchange.groups"  # the two kinds of `grouping.Table`; a part's number follows
 _VIEWS = ir.Broadcast | ir.Reshape | ir.Permute
+
+Saved = dict[Value, Workspace]
 
 
 def is_repeatable(rewriter: Rewriter, op: Op, steady: Container[int]) -> bool:
@@ -44,12 +47,13 @@ class Item:
     """What one run of some deposits, all in one block, needs. Branches around them are known to have been taken."""
 
     def __init__(self, kernel: ir.Kernel, sites: Sequence[int], steady: Container[int]) -> None:
-        self._kernel, self._rewriter, self._steady = kernel, Rewriter(kernel), steady
-        self.deposits = [op for op in self._rewriter.ops(Deposit) if op.site in sites]
-        self.block = self._rewriter.block_of(self.deposits[0])
-        self._loops = [op for op in self._rewriter.around(self.deposits[0]) if isinstance(op, ir.For)]
-        self._in_loops = values_inside(self._loops[0]) if self._loops else set()
-        self._innermost = values_inside(self._loops[-1]) if self._loops else set()
+        self._kernel, self.rewriter, self._steady = kernel, Rewriter(kernel), steady
+        by_site = {op.site: op for op in self.rewriter.ops(Deposit)}
+        self.deposits = [by_site[site] for site in sites]
+        self.block = self.rewriter.block_of(self.deposits[0])
+        self.loops = [op for op in self.rewriter.around(self.deposits[0]) if isinstance(op, ir.For)]
+        self._in_loops = values_inside(self.loops[0]) if self.loops else set()
+        self._innermost = values_inside(self.loops[-1]) if self.loops else set()
         self._cheap: dict[Value, bool] = {}
         self.ops: set[Op] = set()
         self.residuals: list[Value] = []
@@ -65,12 +69,12 @@ class Item:
             is_light = isinstance(op, _VIEWS | ir.Cast | ir.Const | ir.Load | Take)
             is_light |= not op.blocks and not (value.element.is_float and value.shape)
             self._cheap[value] = (
-                is_light and is_repeatable(self._rewriter, op, self._steady) and all(map(self._is_cheap, op.operands))
+                is_light and is_repeatable(self.rewriter, op, self._steady) and all(map(self._is_cheap, op.operands))
             )
         return self._cheap.get(value, True)
 
     def _collect(self, pending: list[Value]) -> bool:
-        seen = {*self._kernel.params, *(loop.index for loop in self._loops)}
+        seen = {*self._kernel.params, *(loop.index for loop in self.loops)}
         while pending:
             if (value := pending.pop()) in seen:
                 continue
@@ -79,9 +83,9 @@ class Item:
                 return False
             if value in self._in_loops:
                 has_loop = any(isinstance(inner, ir.For) for inner in Block(ops=[op]).walk())
-                if not is_repeatable(self._rewriter, op, self._steady) or (has_loop and value not in self._innermost):
+                if not is_repeatable(self.rewriter, op, self._steady) or (has_loop and value not in self._innermost):
                     return False
-            elif not self._is_cheap(value) and not _only_grows(op) and not value.element.is_pointer:
+            elif not self._is_cheap(value) and not _is_better_repeated(op) and not value.element.is_pointer:
                 self.residuals.append(value)
                 continue
             elif op.blocks:
@@ -90,14 +94,14 @@ class Item:
             pending += self._inputs(op)
         return True
 
-    def emit(self, build: Builder, kernel: ir.Kernel, row: Value, saved: dict[Value, Workspace]) -> dict[Value, Value]:
-        """Computes the item in that `row` of the table into `kernel`, and gives what each value has become."""
-        start = build.binary("mul", row, 3 + len(self._loops))
-        columns = [_load(build, kernel, ITEMS, build.binary("add", start, at)) for at in range(3 + len(self._loops))]
+    def emit(self, build: Builder, kernel: ir.Kernel, table: str, row: Value, saved: Saved) -> dict[Value, Value]:
+        """Computes the item in that `row` of the `table` into `kernel`, and gives what each value has become."""
+        start = build.binary("mul", row, 3 + len(self.loops))
+        columns = [_load(build, kernel, table, build.binary("add", start, at)) for at in range(3 + len(self.loops))]
         mapping = dict(zip(self._kernel.params, kernel.params, strict=False))
-        for loop, index in zip(self._loops, columns[3:], strict=True):
-            index = between(build, build.cast(index, loop.index.dtype), self._rewriter.ranges.of(loop.index))
-            divisor = self._rewriter.axis_info.of(loop.index)[0].divisor
+        for loop, index in zip(self.loops, columns[3:], strict=True):
+            index = between(build, build.cast(index, loop.index.dtype), self.rewriter.ranges.of(loop.index))
+            divisor = self.rewriter.axis_info.of(loop.index)[0].divisor
             mapping[loop.index] = build(ir.Hint(index, "multiple_of", (divisor,)))
         with build.inside(Block()) as block:
             for value in self.residuals:
@@ -108,20 +112,20 @@ class Item:
         place_in_grid(build, kernel, block, columns[:3])
         return dict(zip(mapping, block.yields, strict=True))
 
-    def rereads(self) -> list[ir.Load]:
-        """The loads of the very boxes that get the gradient, which are the same for all the items of a group."""
-        boxes = {(op.pointer, op.mask) for op in self.deposits}
-        return [
-            op for op in self.ops if isinstance(op, ir.Load) and (op.pointer, op.mask) in boxes and _is_fixed(op.other)
-        ]
+    def rereads(self, deposit: Deposit) -> list[ir.Load]:
+        """The loads of the very box that gets the gradient, which are the same for all the items of a group."""
+        loads = [op for op in self._kernel.walk() if op in self.ops and isinstance(op, ir.Load)]
+        return [op for op in loads if (op.pointer, op.mask) == (deposit.pointer, deposit.mask) and _is_fixed(op.other)]
 
 
 def _is_fixed(other: Value | None) -> bool:
     return other is None or isinstance(other.op, ir.Const)
 
 
-def _only_grows(op: Op) -> bool:
-    """Is its operand the better one to save?"""
+def _is_better_repeated(op: Op) -> bool:
+    """Is its operand the better one to save? Booleans cannot be fetched ahead, as numbers can."""
+    if isinstance(op, ir.Compare):
+        return isinstance(op.b.op, ir.Const) and len(op.a.shape) == 1
     return isinstance(op, _VIEWS) or (isinstance(op, ir.Cast) and op.to.bits > op.x.dtype.bits)
 
 
@@ -129,37 +133,48 @@ def _load(build: Builder, kernel: ir.Kernel, name: str, index: Value) -> Value:
     return build(ir.Load(build(ir.AddPtr(parameter(kernel, name, ir.Pointer(ir.i64)), index))))
 
 
-def copy_number(build: Builder, kernel: ir.Kernel) -> Value:
-    return _group_column(build, kernel, 2)
-
-
-def _group_column(build: Builder, kernel: ir.Kernel, column: int) -> Value:
-    row = build.binary("mul", build.cast(build(ir.ProgramId(0)), ir.i64), 3)
+def group_column(build: Builder, kernel: ir.Kernel, parts: int, column: int) -> Value:
+    row = build.binary("mul", build.cast(build(ir.ProgramId(0)), ir.i64), 1 + 2 * parts)
     return _load(build, kernel, GROUPS, build.binary("add", row, column))
 
 
-def exchanged(main: ir.Kernel, item: Item, name: str, saved: dict[Value, Workspace]) -> ir.Kernel:
-    params = [param.twin() for param in main.params]
+def exchanged(main: ir.Kernel, parts: Sequence[Item], name: str, saved: Saved) -> ir.Kernel:
+    """The first part says where the sums go."""
+    params, host = [param.twin() for param in main.params], parts[0]
     kernel = ir.Kernel(name, Block(params), list(main.facts), main.span, limits=main.limits)
-    build = Builder(kernel.body, item.deposits[0].span)
-    first, last = (_group_column(build, kernel, column) for column in range(2))
-    common = item.emit(build, kernel, first, saved)
-    zeros = [build.const(0, op.value.dtype, op.value.shape) for op in item.deposits]
-    with build.inside(Block([first.twin(), *(each.twin() for each in zeros)])) as body:
-        own = item.emit(build, kernel, body.args[0], saved)
-        body.yields = [
-            build.binary("add", x, own[op.value]) for op, x in zip(item.deposits, body.args[1:], strict=True)
-        ]
-    totals = build.emit(ir.For(first, last, build.like(first, 1), tuple(zeros), body)).results
-    for op, total in zip(item.deposits, totals, strict=True):
-        build.emit(Deposit(common[op.pointer], op.mask and common[op.mask], op.site, total, span=op.span))
+    build = Builder(kernel.body, host.deposits[0].span)
+    ends = [group_column(build, kernel, len(parts), 1 + at) for at in range(2 * len(parts))]
+    common = host.emit(build, kernel, f"{ITEMS}0", ends[0], saved)
+    boxes = [(common[op.pointer], op.mask and common[op.mask]) for op in host.deposits]
+    turned = [is_better_transposed(op.value) for op in host.deposits]
+
+    def in_sums_order(tiles: Iterable[Value], transposed: Callable[[Value], Value]) -> list[Value]:
+        return [transposed(x) if is_turned else x for x, is_turned in zip(tiles, turned, strict=True)]
+
+    totals = in_sums_order([build.like(op.value, 0) for op in host.deposits], transposer(build))
+    fixed: dict[Value, Value] = {}
+    for number, item in enumerate(parts):
+        first, last = ends[2 * number :][:2]
+        held = {
+            load.result: build(ir.Load(*box, load.other and build(load.other.op.clone({})), span=load.span))  # type: ignore[union-attr]
+            for op, box in zip(item.deposits, boxes, strict=True)
+            for load in item.rereads(op)
+        }
+        with build.inside(Block([first.twin(), *(total.twin() for total in totals)])) as body:
+            own = item.emit(build, kernel, f"{ITEMS}{number}", body.args[0], saved)
+            terms = in_sums_order([own[op.value] for op in item.deposits], transposer(build))
+            body.yields = [build.binary("add", *pair) for pair in zip(body.args[1:], terms, strict=True)]
+        totals = list(build.emit(ir.For(first, last, build.like(first, 1), tuple(totals), body)).results)
+        fixed |= {own[old]: new for old, new in held.items()}
+    for op, box, total in zip(host.deposits, boxes, in_sums_order(totals, transposer(build)), strict=True):
+        build.emit(Deposit(*box, op.site, total, span=op.span))
     rewriter = Rewriter(kernel)
-    for load in item.rereads():
-        rewriter.replace_uses(own[load.result], common[load.result])
+    for old, new in fixed.items():
+        rewriter.replace_uses(old, new)
     return kernel
 
 
-def save_residuals(main: ir.Kernel, items: Sequence[Item]) -> dict[Value, Workspace]:
+def save_residuals(main: ir.Kernel, items: Sequence[Item]) -> Saved:
     residuals = dict.fromkeys(value for item in items for value in item.residuals)
     saved = {value: Workspace(f"residual.{at}", value.type, (PROGRAMS,)) for at, value in enumerate(residuals)}
     rewriter = Rewriter(main)

@@ -9,7 +9,10 @@ from tilewright import ir
 from tilewright.autodiff.placement import exchange, programs
 from tilewright.autodiff.placement.folding import Fold
 from tilewright.autodiff.placement.lowering import lower_accesses
-from tilewright.autodiff.placement.plan import Mode, Plan
+from tilewright.autodiff.placement.orientation import oriented
+from tilewright.autodiff.placement.plan import Exchange, Mode, Plan
+from tilewright.autodiff.placement.shrinking import split_deep_loops
+from tilewright.autodiff.placement.widening import widen
 from tilewright.autodiff.transform.ops import Deposit, ShadowAccess, Tally, Worker
 from tilewright.autodiff.transform.stages import Reversed
 from tilewright.autodiff.transform.transpose import settle_order
@@ -34,20 +37,25 @@ def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Pl
         rewriter = Rewriter(main)
         guest, host = (next(op for op in rewriter.ops(Deposit) if op.site == site) for site in pair)
         Fold(rewriter, guest, host, plan.steady).apply()
-    items = [exchange.Item(main, each.sites, plan.steady) for each in plan.exchanges]
-    saved = exchange.save_residuals(main, items)
+    for each in plan.exchanges:
+        for sites in each.parts if each.factor > 1 else ():
+            widen(main, {site: axis for site, axis in each.axes if site in sites}, each.factor)
+    items = [[exchange.Item(main, sites, plan.steady) for sites in each.parts] for each in plan.exchanges]
+    saved = exchange.save_residuals(main, [item for parts in items for item in parts])
 
     exchanges = []
-    for number, (item, (sites, stores)) in enumerate(zip(items, plan.exchanges, strict=True), 1):
-        kernel = exchange.exchanged(main, item, f"{main.name}_{number}", saved)
+    for number, (parts, each) in enumerate(zip(items, plan.exchanges, strict=True), 1):
+        kernel = exchange.exchanged(main, parts, f"{main.name}_{number}", saved)
         settle_order(kernel, False)
         _explain(kernel, modes)
+        if each.factor > 1:
+            kernel.remark(parts[0].deposits[0], "derivative", f"each program takes {each.factor} neighbouring boxes")
         lower(
             kernel,
-            modes=modes | {site: Mode.STORE if site in stores else Mode.ADD for site in sites},
-            copy_of=functools.partial(_copy_in_exchange, kernel, sites),
+            modes=modes | {site: Mode.STORE if site in each.stores else Mode.ADD for site in each.parts[0]},
+            copy_of=functools.partial(_copy_in_exchange, kernel, each),
         )
-        exchanges.append(kernel)
+        exchanges.append(oriented(kernel))
 
     def stays(op: ir.Op) -> bool:
         is_gone = isinstance(op, Tally) or (isinstance(op, Deposit) and modes[op.site] is Mode.EXCHANGED)
@@ -66,11 +74,13 @@ def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Pl
         modes=modes,
         copy_of=lambda build, site: build.cast(build(ir.ProgramId(0)), ir.i64) if site in private else None,
     )
+    for kernel in main, *exchanges:
+        split_deep_loops(kernel)
     return Backward(main, has_workers, exchanges, list(saved.values()))
 
 
-def _copy_in_exchange(kernel: ir.Kernel, sites: tuple[int, ...], build: Builder, site: int) -> Value | None:
-    return exchange.copy_number(build, kernel) if site in sites else None
+def _copy_in_exchange(kernel: ir.Kernel, plan: Exchange, build: Builder, site: int) -> Value | None:
+    return exchange.group_column(build, kernel, len(plan.parts), 0) if site in plan.parts[0] else None
 
 
 def _explain(kernel: ir.Kernel, modes: dict[int, Mode]) -> None:

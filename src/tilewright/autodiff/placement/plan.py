@@ -43,10 +43,12 @@ class Mode(enum.Enum):
 
 
 class Exchange(NamedTuple):
-    """A kernel for some sites whose boxes are shared by the same sets of programs and iterations."""
+    """A kernel for some sites. Those of one part have boxes that the same sets of programs and iterations share."""
 
-    sites: tuple[int, ...]
-    stores: frozenset[int]  # the sites that are alone in writing their cells
+    parts: tuple[tuple[int, ...], ...]  # each has a site for each of the same shadows, and the first has every box
+    stores: frozenset[int]  # the sites of the first part whose cells nothing else writes
+    factor: int  # how many neighbouring boxes a program takes
+    axes: tuple[tuple[int, int], ...]  # by site: where those lie
 
 
 class Plan(NamedTuple):

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright import ir
-from tilewright.analysis.sources import sources_of
-from tilewright.autodiff.placement.boxes import Boxes, Numbers, Overlay, overlay
+from tilewright.autodiff.placement.boxes import Boxes, Overlay, overlay
 from tilewright.autodiff.placement.exchange import Item
 from tilewright.autodiff.placement.folding import Fold
+from tilewright.autodiff.placement.grouping import Grouping, Table
 from tilewright.autodiff.placement.lowering import PLANES, shadow_of
+from tilewright.autodiff.placement.orientation import follows_dot
 from tilewright.autodiff.placement.plan import Exchange, Mode, Plan, Shadow
 from tilewright.autodiff.transform.memory import Memory
 from tilewright.autodiff.transform.ops import Deposit, ShadowAccess, Take, wide
@@ -24,7 +25,7 @@ from tilewright.errors import DerivativeError
 from tilewright.passes.rewriter import Rewriter
 
 FEW_CELLS, MOST_COPIED_CELLS = 1 << 20, 1 << 26  # in all the copies of one gradient
-SHORTEST_PIECE = 8  # items, of a group that is split to make more programs
+LONGEST_WIDENED = 1 << 30  # elements in a storage: in a longer one, a wider tile's offsets might wrap
 _WITHOUT_SUMS = {Mode.STORE, Mode.LOAD, Mode.CLEAR}  # these work in the tensor's own type
 
 
@@ -53,13 +54,6 @@ class Region:
     copies: int = 1
     is_covered: bool = False  # the kernels write every cell, or for a given gradient take every cell
     is_written: bool = True
-
-
-class Table(NamedTuple):
-    """An exchanged kernel's work."""
-
-    items: Numbers
-    groups: Numbers
 
 
 class Arrangement(NamedTuple):
@@ -192,32 +186,24 @@ class Planner:
             raise DerivativeError(problem, span, "read and write different arrays, each through pointers of its own")
         return dict.fromkeys((op.site for op in ops), Mode.FIXED_POINT)
 
-    def _exchanged_together(self) -> list[dict[Shadow, int]]:
-        """Sites of different shadows share a kernel, and so what they have in common, if they are grouped alike."""
-        alike: dict[object, list[dict[Shadow, int]]] = defaultdict(list)
-        for shadow, ops in self._sites.by_shadow.items():
-            for site in [op.site for op in ops if self._modes[op.site] is Mode.EXCHANGED]:
-                boxes = self._boxes[site]
-                _, firsts, labels = np.unique(boxes.labels(), return_index=True, return_inverse=True)
-                kernels = alike[self._item(site).block, boxes.items.tobytes(), firsts[labels].tobytes()]
-                if all(shadow in each for each in kernels):
-                    kernels.append({})
-                next(each for each in kernels if shadow not in each)[shadow] = site
-        return [each for kernels in alike.values() for each in kernels]
-
     def _exchanges(self) -> tuple[tuple[Exchange, ...], list[Table]]:
-        exchanges, tables, regions = [], [], self._regions
-        for sites in self._exchanged_together():
-            most_copies = MOST_COPIED_CELLS // max(len(regions[shadow].cells) for shadow in sites)
-            tables.append(_table(self._boxes[min(sites.values())], self._launch.processors, most_copies))
-            alone = {shadow: site for shadow, site in sites.items() if len(self._sites.by_shadow[shadow]) == 1}
-            for shadow in sites:
-                regions[shadow].copies = max(regions[shadow].copies, int(tables[-1].groups[:, 2].max()) + 1)
+        exchanges, tables, regions, by_shadow = [], [], self._regions, self._sites.by_shadow
+        grouping = Grouping(self._boxes, self._item, self._launch.processors)
+        sites = [(shadow, op.site) for shadow, ops in by_shadow.items() for op in ops]
+        may_widen = all(len(geometry.storage) <= LONGEST_WIDENED for geometry in self._launch.geometries)
+        for parts in grouping.kernels([each for each in sites if self._modes[each[1]] is Mode.EXCHANGED]):
+            host, (factor, axes) = parts[0], grouping.widening(parts) if may_widen else (1, {})
+            most_copies = MOST_COPIED_CELLS // max(len(regions[shadow].cells) for shadow in host)
+            tables.append(grouping.table(parts, factor, most_copies))
+            alone = {shadow: site for shadow, site in host.items() if len(by_shadow[shadow]) == len(parts)}
+            for shadow in host:
+                regions[shadow].copies = max(regions[shadow].copies, int(tables[-1].groups[:, 0].max()) + 1)
             for shadow, site in alone.items():
                 if (region := regions[shadow]).copies == 1:
                     region.is_covered = overlay([self._boxes[site].distinct()]).cells == len(region.cells)
                     self._dtypes[shadow] = self._launch.geometries[shadow.buffer].dtype
-            exchanges.append(Exchange(tuple(sites.values()), frozenset(alone.values())))
+            in_order = tuple(tuple(part[shadow] for shadow in host) for part in parts)
+            exchanges.append(Exchange(in_order, frozenset(alone.values()), factor, tuple(axes.items())))
         return tuple(exchanges), tables
 
 
@@ -239,7 +225,7 @@ def _for_given(ops: list[ShadowAccess], whole: Overlay, region: Region, is_wante
 
 def _is_product(op: ShadowAccess) -> bool:
     """Such a sum belongs in the tensor cores' accumulator."""
-    return isinstance(op, Deposit) and any(isinstance(source, ir.Dot) for source in sources_of([op.value]))
+    return isinstance(op, Deposit) and follows_dot(op.value)
 
 
 def _can_copy(accesses: list[Boxes | None], copied_cells: int) -> bool:
@@ -254,14 +240,3 @@ def _is_read_by_all(op: ShadowAccess, boxes: Boxes) -> bool:
     programs, labels = len(np.unique(boxes.programs)), boxes.labels()
     readings = len(np.unique(labels * (int(boxes.programs.max(initial=0)) + 1) + boxes.programs))
     return not _is_product(op) and 2 * readings > programs * (int(labels.max(initial=0)) + 1)
-
-
-def _table(boxes: Boxes, processors: int, most_copies: int) -> Table:
-    """Groups that are too few to fill the device are split, and each piece goes to another copy of the gradient."""
-    labels = boxes.labels()
-    sizes = np.bincount(labels)
-    pieces = np.maximum(np.minimum(sizes // SHORTEST_PIECE, min(processors // len(sizes), most_copies)), 1)
-    owner = np.repeat(np.arange(len(sizes)), pieces)
-    copy = np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]
-    first, last = ((np.cumsum(sizes) - sizes)[owner] + sizes[owner] * (copy + end) // pieces[owner] for end in (0, 1))
-    return Table(boxes.items[np.argsort(labels, kind="stable")], np.column_stack([first, last, copy]))

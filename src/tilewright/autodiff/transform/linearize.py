@@ -15,6 +15,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.autodiff.transform import combining, refusals
 from tilewright.autodiff.transform.activity import Activity, carriers
 from tilewright.autodiff.transform.memory import Buffers, Memory, Question
@@ -74,6 +75,8 @@ class Linearizer:
         return self.build.cast(value, wide(value.dtype))
 
     def _scaled(self, tangent: Tangent, factor: Value) -> Tangent:
+        if constant(factor) == 1:
+            return tangent
         return tangent and self.build(Scale(tangent, self.build.cast(factor, tangent.dtype)))
 
     def _negated(self, tangent: Tangent) -> Tangent:
