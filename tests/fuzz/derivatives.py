@@ -3,7 +3,9 @@
 All its floats become float64, and its inputs are moved off the whole numbers, where `max` and `%` have corners.
 """
 
+import contextlib
 import re
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,10 +14,20 @@ from torch.autograd import forward_ad
 
 import tilewright as tw
 from fuzz.cases import Buffer, allocate
+from tilewright.autodiff.placement import grouping, shrinking
 
 STEP = 1e-6
 
 
+@contextlib.contextmanager
+def retiling_small_tiles():
+    """Derived kernels are widened and split as if their tiles and grids were of real sizes."""
+    small_stages = mock.patch.multiple(shrinking, STAGE_BYTES=256, SHORTEST_STEP_BYTES=16)
+    with small_stages, mock.patch.object(grouping, "BUSY_SHARE", 0):
+        yield
+
+
+@retiling_small_tiles()
 def check_derivatives(text, target, share=0.85):
     """Tells whether any derivative was other than zero. `share` of the arrays vary, and as many have gradients."""
     text = re.sub(r"\bb?float(16|32|8e4nv|8e5)\b", "float64", text)

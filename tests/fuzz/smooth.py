@@ -23,7 +23,7 @@ BINARY = [
 
 
 def generate(seed):
-    return _Generator(random.Random(seed)).case()
+    return (_Products if seed % 5 == 1 else _Generator)(random.Random(seed)).case()
 
 
 class _Generator:
@@ -149,3 +149,78 @@ class _Generator:
             lines.append(Line(f"for {index} in range({self.number(pick([1, 2, 3]))}):", blocks=[body]))
         mean, entropy = f"{total} / {norm}[:, None]", f"({peak} * {scale} + {log}({norm}))[:, None] / 4"
         return self.assign(lines, pick([mean, mean, f"{mean} + {entropy}", f"{mean} + {peak}[:, None] / 4", total]))
+
+
+class _Products(_Generator):
+    """Matmuls and attentions, whose programs share operands. Some variations keep their boxes from being widened."""
+
+    def case(self):
+        pick, lines = self.draw.choice, []
+        rows, self.size, self.step = pick([4, 8]), pick([4, 8]), pick([2, 2, 4])
+        self.grid = pick([(2, 1), (3, 1), (2, 2), (3, 2)])
+        self.height, self.width = rows * self.grid[0] - pick([0, 0, 1]), self.size * self.grid[1] - pick([0, 0, 1])
+        self.depth = self.step * pick([2, 3, 4, 4, 8]) - pick([0, 0, 1])
+        lines.append(Line(f"i = tl.program_id(0) * {rows} + tl.arange(0, {rows})[:, None]"))
+        lines.append(Line(f"j = tl.program_id(1) * {self.size} + tl.arange(0, {self.size})[None, :]"))
+        lines.append(Line(f"M, N, K = {self.number(self.height)}, {self.width}, {self.number(self.depth)}"))
+        lines.append(Line(f"at, live, k = i * N + j, (i < M) & (j < N), tl.arange(0, {self.step})"))
+        lines.append(Line(f"total = tl.zeros(({rows}, {self.size}), tl.float64)"))
+        lines.append(
+            Line(f"peak, norm = tl.full(({rows},), -float('inf'), tl.float64), tl.full(({rows},), 1, tl.float64)")
+        )
+        arrays = [self.array() for _ in range(3)]
+        self.transposed = [array for array in arrays if self.draw.random() < 0.3]
+        lines.append(Line(f"query = tl.load({arrays[2]} + at, live)"))
+        iteration, cut = pick([self.multiply, self.attend]), pick([2 * self.step, f"tl.program_id(0) * {rows}"])
+        for first, last in pick(
+            [[(0, "K")], [(0, "K")], [(0, cut), (cut, "K")], [(0, "K"), (0, cut)], [(cut, "K"), (0, "K")]]
+        ):
+            body = iteration(*arrays[:2])
+            if self.draw.random() < 0.15:
+                body = [Line(f"if done % {pick([3, 8])} < 4 - tl.program_id(0):", blocks=[body])]
+            lines.append(Line(f"for done in range({first}, {last}, {self.step}):", blocks=[body]))
+        result = pick(["total / norm[:, None]"] * 2 + ["tl.sin(total / norm[:, None])"])
+        lines.append(Line(f"tl.store({self.array('out')} + at, {result}, live)"))
+        return Case(lines, self.arguments, self.grid, {"num_warps": pick([1, 2, 4])})
+
+    def array(self, stem="x"):
+        self.arguments[name := self.name(stem)] = Buffer("float64", 1600, -1, 1)
+        return name
+
+    def rarely(self, usual, *others):
+        return self.draw.choice(others) if self.draw.random() < 0.2 else usual
+
+    def varied(self, tile, along):
+        """`along` indexes a vector so that it runs along the tile's summed axis."""
+        forms = "tl.sin({0})", "{0} * (done + k){1} / 16", "{0} * k{1} / 2", "{0} * (done + 1) / 16"
+        masks = "tl.where((done + k){1} % 3 > 0, {0}, 0)", "tl.where(k{1} > 0, {0}, 0)"
+        return self.rarely("{0}", *forms, *masks).format(tile, along)
+
+    def positions(self):
+        place = self.rarely(
+            "done + k", "2 * done + k", "2 * (done + k)", "40 - done - k", "40 - done + k", "done // 2 + k"
+        )
+        return Line(
+            f"n, inside = {place}, {self.rarely('k < K - done', 'done + k < K', 'k < K - 2 * done', 'k <= done')}"
+        )
+
+    def by_rows(self, array):
+        if array in self.transposed:
+            return f"tl.trans(tl.load({array} + tl.trans(j) * 72 + n[None, :], inside[None, :] & tl.trans(j < N)))"
+        return f"tl.load({array} + n[:, None] * N + j, inside[:, None] & (j < N))"
+
+    def multiply(self, a, b):
+        left = self.varied(f"tl.load({a} + i * 66 + n[None, :], (i < M) & inside[None, :])", "[None, :]")
+        return [self.positions(), Line(f"total += tl.dot({left}, {self.varied(self.by_rows(b), '[:, None]')})")]
+
+    def attend(self, keys, values):
+        scores = f"tl.dot(query, tl.trans({self.varied(self.by_rows(keys), '[:, None]')}))"
+        hidden = self.draw.choice(["{}", "tl.where((n[None, :] <= i) | (k[None, :] == 0), {}, -float('inf'))"])
+        return [
+            self.positions(),
+            Line(f"scores = {hidden.format(scores)}"),
+            Line("higher = tl.maximum(peak, tl.max(scores, 1))"),
+            Line("weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)"),
+            Line(f"total = total * shrink[:, None] + tl.dot(weights, {self.by_rows(values)})"),
+            Line("norm, peak = norm * shrink + tl.sum(weights, 1), higher"),
+        ]

@@ -26,7 +26,8 @@ from tilewright.autodiff.transform.ops import Tally
 from tilewright.autodiff.transform.workspaces import WORKERS
 from tilewright.errors import DerivativeError
 
-WORKERS_PER_PROCESSOR = 4
+WARPS_PER_PROCESSOR = 16  # so many run at once at 128 registers a thread, and a worker must not wait for its turn
+MOST_WORKERS_PER_PROCESSOR = 4
 LARGEST_INDEX_ARRAY = 1 << 24  # bytes that a survey may copy to the host
 WHOLE_HISTORY_BYTES = 1 << 28  # up to this, every iteration's state is kept
 USUAL_SLOTS = 32  # for a loop of unknown length
@@ -49,7 +50,8 @@ _lock = threading.Lock()
 def arrange(launch: Recording, reverse: Reverse, storages: Tensors, inputs: Buffers) -> Arranged:
     is_capturing = launch.is_capturing
     readable = _readable(launch, storages)
-    workers = min(launch.processors * WORKERS_PER_PROCESSOR, math.prod(launch.grid))
+    resident = max(min(WARPS_PER_PROCESSOR // launch.kernel.options.num_warps, MOST_WORKERS_PER_PROCESSOR), 1)
+    workers = min(launch.processors * resident, math.prod(launch.grid))
     geometries = tuple(layout.geometry for layout in launch.layouts)
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     circumstances = Circumstances(geometries, inputs, launch.processors, workers, is_deterministic)

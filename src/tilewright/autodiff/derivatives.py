@@ -15,10 +15,12 @@ from tilewright.autodiff.placement.kernels import build_kernels
 from tilewright.autodiff.placement.lowering import lower_accesses
 from tilewright.autodiff.placement.plan import Plan, Shadow
 from tilewright.autodiff.placement.planner import Sites
+from tilewright.autodiff.placement.shrinking import split_deep_loops
 from tilewright.autodiff.placement.survey import Survey
 from tilewright.autodiff.transform import stages
 from tilewright.autodiff.transform.memory import Buffers, Memory, Question
 from tilewright.autodiff.transform.ops import ShadowAccess, Tally
+from tilewright.autodiff.transform.results import can_stand_for
 from tilewright.autodiff.transform.workspaces import Workspace
 from tilewright.language.function import TileFunction
 from tilewright.passes.dead_code import is_observable, prune
@@ -29,6 +31,11 @@ class Forward(NamedTuple):
     function: DerivedFunction
     shadowed: Buffers
     rewritten: Buffers  # it must be given copies of these
+
+
+class Saving(NamedTuple):
+    function: DerivedFunction  # it is launched in place of the kernel
+    results: list[Workspace]
 
 
 class BackwardFunctions(NamedTuple):
@@ -69,23 +76,37 @@ class Reverse:
 class Derivatives:
     def __init__(self, compiled: CompiledKernel, names: tuple[str, ...], is_limited: bool) -> None:
         source = compiled.src
-        self._original = source.fn
+        self._original, self._arguments, self._usual = source.fn, source.arguments, compiled.settings
         self._settings = dataclasses.replace(compiled.settings, differentiating=True, debug=False, stepping=False)
         self._kernel = frontend.build_kernel(source.fn, source.arguments, self._settings)
         for param, name in zip(self._kernel.params, names, strict=True):
             param.name = name
         stages.prepare(self._kernel, is_limited)
         self.limits = self._kernel.limits
-        self.needed = functools.cache(self._needed)
+        self.needed, self.saving = functools.cache(self._needed), functools.cache(self._saving)
         self.forward, self.reverse = functools.cache(self._forward), functools.cache(self._reverse)
 
     def _needed(self, question: Question) -> Buffers:
         return stages.buffers_needed(self._kernel, question, self._settings)
 
+    def _saving(self, question: Question) -> Saving | None:
+        wanted = stages.results_needed(self._kernel, question, self._settings)
+        if not wanted or not self._is_faithful:
+            return None
+        kernel = stages.saving(self._kernel, wanted, self._settings)
+        kernel.name += "_saving"
+        return Saving(DerivedFunction(kernel, self._original), wanted)
+
+    @functools.cached_property
+    def _is_faithful(self) -> bool:
+        kernels = (frontend.build_kernel(self._original, self._arguments, x) for x in (self._settings, self._usual))
+        return can_stand_for(*(stages.as_ordinary(kernel, self._settings) for kernel in kernels))
+
     def _forward(self, question: Question, dtypes: tuple[ir.DType, ...]) -> Forward:
         kernel, reread = stages.forward_mode(self._kernel, question, self._settings)
         shadowed = Memory(kernel, question.buffer_of).reached_by(ShadowAccess)
         lower_accesses(kernel, question.buffer_of, reread, {Shadow(at, True): dtypes[at] for at in shadowed}, {})
+        split_deep_loops(kernel)
         kernel.name += "_tangent"
         return Forward(DerivedFunction(kernel, self._original), shadowed, reread)
 

@@ -6,18 +6,19 @@ import torch
 
 from tilewright.autodiff.derivatives import derivatives_of
 from tilewright.autodiff.placement.plan import Shadow
-from tilewright.autodiff.recording import Recording, Tensors
+from tilewright.autodiff.recording import Named, Recording, Tensors
 from tilewright.autodiff.transform.memory import Question
 
 
-def tangents(launch: Recording, storages: Tensors, given: Tensors) -> Tensors:
+def tangents(launch: Recording, storages: Tensors, saved: Named, given: Tensors) -> Tensors:
     """Those of the outputs, in new memory. `storages` and `given` are as they were before the launch."""
-    question = Question(launch.buffer_of, frozenset(given), frozenset(launch.outputs))
+    question = Question(launch.buffer_of, frozenset(given), frozenset(launch.outputs), frozenset(saved))
     dtypes = tuple(layout.geometry.dtype for layout in launch.layouts)
     function, shadowed, rewritten = derivatives_of(launch.kernel, launch.grid, launch.arguments).forward(
         question, dtypes
     )
     values = launch.numbers() | launch.pointers({at: x.clone() if at in rewritten else x for at, x in storages.items()})
+    values |= saved
     found = {}
     for buffer in shadowed | question.outputs:
         layout = launch.layouts[buffer]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -13,14 +14,16 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from tilewright.autodiff import forward, reverse
-from tilewright.autodiff.derivatives import derivatives_of
+from tilewright.autodiff.derivatives import Saving, derivatives_of
 from tilewright.autodiff.layouts import whole_storage
-from tilewright.autodiff.recording import Recording, Tensors, group, record, tensors_of, written_by
-from tilewright.autodiff.transform.memory import Buffers, Question
-from tilewright.errors import DerivativeError
+from tilewright.autodiff.recording import Named, Recording, Tensors, group, record, tensors_of, written_by
+from tilewright.autodiff.transform.memory import Question
+from tilewright.errors import DerivativeError, OutOfResources
 from tilewright.runtime import descriptions
 from tilewright.runtime.compiled import Prepared
 from tilewright.runtime.hooks import diverted
+from tilewright.schedule import Schedule
+from tilewright.targets.binary import Options
 
 if TYPE_CHECKING:
     from tilewright.autodiff.decorator import Differentiable
@@ -34,6 +37,15 @@ class _Launched(NamedTuple):
     recording: Recording
     tensors: list[torch.Tensor]  # of each buffer, as the user has them
     kept: dict[int, torch.Tensor]  # what the derivatives read: the tensor, or a copy of its storage if it is written
+    saved: Named  # the results of its loops
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keys:
+    """Those of a `_Launched`, for the tensors that autograd keeps."""
+
+    kept: list[int]
+    saved: list[str]
 
 
 def untraced(function: Callable[..., T]) -> Callable[..., T]:
@@ -67,19 +79,20 @@ def launch(kernel: Differentiable, grid: Any, args: tuple[Any, ...], kwargs: dic
             return None
         prepared = function.prepare(args, kwargs)
         extents = prepared.extents(grid)
-        launched = _before_launch(prepared, extents, users)
-        compiled = function.launch_undiverted(extents, args, kwargs)
-        launches.append(launched)
+        launched, saving = _before_launch(prepared, extents, users)
+        saved = _launch_saving(saving, launched.recording, prepared) if saving else {}
+        compiled = prepared.kernel if saved else function.launch_undiverted(extents, args, kwargs)
+        launches.append(launched._replace(saved=saved))
         return compiled
 
     args, keywords = descriptions.map_leaves(_unwrapped, (args, tuple(kwargs.values())))
     with diverted(note), torch._C._DisableFuncTorch():
         compiled = kernel.fn.run(*args, grid=grid, warmup=False, **dict(zip(kwargs, keywords, strict=True)))
-    for recording, buffers, kept in launches:
+    for recording, buffers, kept, saved in launches:
         _bump_versions(buffers[at] for at in recording.written.difference(recording.outputs))
         if recording.outputs and all(recording.grid):
             copies = [tensor for at, tensor in kept.items() if at in recording.written]
-            _Launch.apply(recording, frozenset(kept), *buffers, *copies)
+            _Launch.apply(recording, _Keys(sorted(kept), list(saved)), *buffers, *copies, *saved.values())
     return compiled
 
 
@@ -113,36 +126,53 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
-def _before_launch(prepared: Prepared, grid: Any, users: dict[int, torch.Tensor]) -> _Launched:
+def _before_launch(prepared: Prepared, grid: Any, users: dict[int, torch.Tensor]) -> tuple[_Launched, Saving | None]:
     plain, kernel = tensors_of(prepared), prepared.kernel
     numbers = {leaf.name: value for leaf, value in zip(prepared.call.leaves, prepared.call.values, strict=True)}
     derivatives = derivatives_of(kernel, grid, numbers)  # first, since it may refuse the kernel
     given = {name: users.get(id(tensor), tensor) for name, tensor in plain.items()}
     tensors, buffer_of = group(given, written_by(prepared), kernel.src.fn.span)
     recording = record(prepared, grid, [_unwrapped(tensor) for tensor in tensors], buffer_of)
-    needed = recording.read
-    if not any(map(_may_have_tangent, tensors)):
-        inputs = frozenset(at for at, tensor in enumerate(tensors) if _wants_gradient(tensor))
-        question = Question(recording.buffer_of, inputs, frozenset(recording.outputs))
-        needed = derivatives.needed(question)
+    inputs = frozenset(at for at, tensor in enumerate(tensors) if _is_tracked(tensor))
+    question = Question(recording.buffer_of, inputs, frozenset(recording.outputs))
+    needed = recording.read if any(map(_may_have_tangent, tensors)) else derivatives.needed(question)
     kept = {at: tensors[at] for at in sorted(needed)}
     kept |= {at: whole_storage(_unwrapped(tensors[at]).detach()).clone() for at in needed & recording.written}
-    return _Launched(recording, tensors, kept)
+    return _Launched(recording, tensors, kept, {}), derivatives.saving(question) if _may_save(kernel.options) else None
+
+
+def _may_save(options: Options) -> bool:
+    """Whoever asks for one of these means the kernel itself."""
+    is_special = options.check_bounds or options.launch_pdl or options.launch_cooperative_grid or options.maxnreg
+    return not is_special and options.schedule == Schedule()
+
+
+def _launch_saving(saving: Saving, recording: Recording, prepared: Prepared) -> Named:
+    """Gives nothing if it has not run."""
+    numbers, preferred = recording.numbers(), prepared.kernel.options.preferred_schedule
+    saved = recording.allocate(saving.results, numbers)
+    try:
+        values = numbers | tensors_of(prepared) | saved
+        saving.function.launch(recording.grid, values, preferred_schedule=preferred, **recording.options)
+    except OutOfResources:
+        return {}
+    return saved
 
 
 class _Launch(torch.autograd.Function):
-    """The kernel has run already. The inputs are each buffer, and then the old contents of those that it overwrote."""
+    """The kernel has run. The inputs are each buffer, the old contents of those it overwrote, and what it saved."""
 
     @staticmethod
-    def forward(recording: Recording, kept: Buffers, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(recording: Recording, keys: _Keys, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(tensors[at] for at in recording.outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-        recording, kept, *tensors = inputs
-        ctx.recording, ctx.kept = recording, sorted(kept)
+        recording, keys, *tensors = inputs
+        ctx.recording, ctx.keys = recording, keys
         copies = iter(tensors[len(recording.layouts) :])
-        saved = [next(copies) if at in recording.written else tensors[at] for at in ctx.kept]
+        saved = [next(copies) if at in recording.written else tensors[at] for at in keys.kept]
+        saved += copies
         ctx.mark_dirty(*(tensors[at] for at in recording.outputs))
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
@@ -165,7 +195,7 @@ class _Launch(torch.autograd.Function):
 
 
 @untraced
-def _derive(ctx: Any, given: Tensors, compute: Callable[[Tensors, Tensors], Tensors]) -> Tensors:
+def _derive(ctx: Any, given: Tensors, compute: Callable[[Tensors, Named, Tensors], Tensors]) -> Tensors:
     recording: Recording = ctx.recording
     try:
         saved = ctx.saved_tensors
@@ -174,9 +204,10 @@ def _derive(ctx: Any, given: Tensors, compute: Callable[[Tensors, Tensors], Tens
         raise
 
     def on_plain_tensors(*tensors: torch.Tensor) -> list[torch.Tensor | None]:
-        kept = dict(zip(ctx.kept, tensors, strict=False))
+        kept = dict(zip(ctx.keys.kept, tensors, strict=False))
+        results = dict(zip(ctx.keys.saved, tensors[len(kept) :], strict=False))
         storages = {at: x if at in recording.written else recording.layouts[at].storage_of(x) for at, x in kept.items()}
-        found = compute(storages, dict(zip(given, tensors[len(saved) :], strict=True)))
+        found = compute(storages, results, dict(zip(given, tensors[len(saved) :], strict=True)))
         return [found.get(at) for at in range(len(recording.layouts))]
 
     results = _Final.apply(on_plain_tensors, recording, *saved, *given.values())

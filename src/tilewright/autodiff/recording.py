@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,14 @@ from tilewright.autodiff.layouts import Layout
 from tilewright.autodiff.placement.plan import Shadow
 from tilewright.autodiff.placement.programs import EXTENTS
 from tilewright.autodiff.transform.memory import Buffers
-from tilewright.autodiff.transform.workspaces import PROGRAMS
+from tilewright.autodiff.transform.workspaces import PROGRAMS, Workspace
 from tilewright.errors import LaunchError, Span
 from tilewright.runtime.arrays import HOST, element_type
 from tilewright.runtime.compiled import CompiledKernel, Prepared
 from tilewright.runtime.devices.protocol import Device, Grid, Number
 
 Tensors = Mapping[int, torch.Tensor]  # by buffer
+Named = Mapping[str, torch.Tensor]  # by the parameter of a derived kernel
 
 
 class Member(NamedTuple):
@@ -73,6 +74,11 @@ class Recording:
     def numbers(self) -> dict[str, Any]:
         own = {name: held for name, held in self.arguments.items() if not isinstance(held, Member)}
         return own | dict(zip(EXTENTS, self.grid, strict=True)) | {PROGRAMS: math.prod(self.grid)}
+
+    def allocate(self, workspaces: Iterable[Workspace], numbers: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        tiles = {each: math.prod(numbers[name] for name in each.extents) for each in workspaces}
+        words = {each.name: -(-n * each.type.numel * each.type.element.size // 8) for each, n in tiles.items()}
+        return {name: torch.empty(count, dtype=torch.int64, device=self.place) for name, count in words.items()}
 
     def pointers(self, storages: Tensors) -> dict[str, torch.Tensor]:
         """Buffers that are not among `storages` are not read, and get any address."""

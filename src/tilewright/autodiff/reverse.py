@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,9 +15,9 @@ from tilewright.autodiff.placement.exchange import GROUPS
 from tilewright.autodiff.placement.lowering import FRACTION_BITS
 from tilewright.autodiff.placement.plan import Mode, Plan, Shadow
 from tilewright.autodiff.placement.planner import Region
-from tilewright.autodiff.recording import Recording, Tensors
+from tilewright.autodiff.recording import Named, Recording, Tensors
 from tilewright.autodiff.transform.memory import Buffers, Question
-from tilewright.autodiff.transform.workspaces import WORKERS, Workspace
+from tilewright.autodiff.transform.workspaces import WORKERS
 from tilewright.errors import DerivativeError, InternalError
 
 ALIGNMENT = 16  # elements, between the copies of a shadow
@@ -28,16 +27,16 @@ _TORCH_TYPES |= {ir.f8e4m3: torch.float8_e4m3fn, ir.f8e5m2: torch.float8_e5m2, i
 Shadows = dict[Shadow, torch.Tensor]  # each has a row for each copy
 
 
-def gradients(launch: Recording, storages: Tensors, given: Tensors, inputs: Buffers) -> Tensors:
+def gradients(launch: Recording, storages: Tensors, saved: Named, given: Tensors, inputs: Buffers) -> Tensors:
     """Those of `inputs` that are not zero, from those `given` of the outputs. `storages` are from before the launch."""
-    question = Question(launch.buffer_of, inputs, frozenset(given))
+    question = Question(launch.buffer_of, inputs, frozenset(given), frozenset(saved))
     reverse = derivatives_of(launch.kernel, launch.grid, launch.arguments).reverse(question)
     if not reverse.reads <= storages.keys():
         raise InternalError("the backward pass reads an array that was not saved", launch.kernel.src.fn.span)
     arranged = arrange(launch, reverse, storages, inputs)
     plan, regions, _ = arranged.arrangement
-    values = launch.numbers() | arranged.numbers
-    values |= _workspaces(launch, reverse.derived.workspaces, values)
+    values = launch.numbers() | arranged.numbers | dict(saved)
+    values |= launch.allocate(reverse.derived.workspaces, values)
     if reverse.replay:
         copies = {at: x.clone() if at in reverse.derived.reread else x for at, x in storages.items()}
         reverse.replay.launch(launch.grid, values | launch.pointers(copies), **launch.options)
@@ -55,12 +54,6 @@ def gradients(launch: Recording, storages: Tensors, given: Tensors, inputs: Buff
     return {buffer: gradient for buffer, gradient in found.items() if gradient is not None}
 
 
-def _workspaces(launch: Recording, workspaces: Iterable[Workspace], numbers: Mapping[str, int]) -> dict[str, Any]:
-    sizes = {each.name: math.prod(numbers[name] for name in each.extents) * each.type.numel for each in workspaces}
-    words = {each.name: -(-sizes[each.name] * each.type.element.size // 8) for each in workspaces}
-    return {name: torch.empty(count, dtype=torch.int64, device=launch.place) for name, count in words.items()}
-
-
 def _allocate(launch: Recording, shadow: Shadow, region: Region, element: ir.DType, given: Tensors) -> torch.Tensor:
     layout, dtype, length = launch.layouts[shadow.buffer], _TORCH_TYPES[element], len(region.cells)
     if shadow.is_given and shadow.buffer in given:
@@ -73,7 +66,7 @@ def _run(
     launch: Recording, reverse: Reverse, arranged: Arranged, plan: Plan, shadows: Shadows, values: dict[str, Any]
 ) -> None:
     main, has_workers, exchanges, residuals = reverse.functions(plan)
-    values = values | _workspaces(launch, residuals, values)
+    values = values | launch.allocate(residuals, values)
     for shadow, copies in shadows.items():
         stride = copies.shape[1] * (len(copies) > 1)
         values |= launch.pointers_into(shadow, copies.view(-1), arranged.arrangement.regions[shadow].cells, stride)

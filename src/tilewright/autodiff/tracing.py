@@ -246,7 +246,7 @@ def _backward_op(
     (recording,) = recordings
     given = dict(zip([at for at in site.written if buffers[at].is_floating_point()], grads, strict=True))
     storages = {at: recording.layouts[at].storage_of(buffers[at]) for at in recording.read}
-    found = reverse.gradients(recording, storages, given, frozenset(inputs)) if all(recording.grid) else given
+    found = reverse.gradients(recording, storages, {}, given, frozenset(inputs)) if all(recording.grid) else given
     return [_as_promised(found.get(at), buffers[at], given.get(at)) for at in inputs]
 
 

@@ -17,6 +17,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.autodiff.placement.orientation import is_better_transposed, transposer
 from tilewright.autodiff.placement.programs import place_in_grid
 from tilewright.autodiff.transform import workspaces
@@ -138,6 +139,12 @@ def group_column(build: Builder, kernel: ir.Kernel, parts: int, column: int) -> 
     return _load(build, kernel, GROUPS, build.binary("add", row, column))
 
 
+def _reload(build: Builder, load: ir.Load, pointer: Value, mask: Value | None) -> Value:
+    fill = constant(load.other)
+    other = build.like(load.result, fill) if mask and fill is not None else None
+    return build(ir.Load(pointer, mask, other, span=load.span))
+
+
 def exchanged(main: ir.Kernel, parts: Sequence[Item], name: str, saved: Saved) -> ir.Kernel:
     """The first part says where the sums go."""
     params, host = [param.twin() for param in main.params], parts[0]
@@ -155,11 +162,8 @@ def exchanged(main: ir.Kernel, parts: Sequence[Item], name: str, saved: Saved) -
     fixed: dict[Value, Value] = {}
     for number, item in enumerate(parts):
         first, last = ends[2 * number :][:2]
-        held = {
-            load.result: build(ir.Load(*box, load.other and build(load.other.op.clone({})), span=load.span))  # type: ignore[union-attr]
-            for op, box in zip(item.deposits, boxes, strict=True)
-            for load in item.rereads(op)
-        }
+        pairs = zip(item.deposits, boxes, strict=True)
+        held = {load.result: _reload(build, load, *box) for op, box in pairs for load in item.rereads(op)}
         with build.inside(Block([first.twin(), *(total.twin() for total in totals)])) as body:
             own = item.emit(build, kernel, f"{ITEMS}{number}", body.args[0], saved)
             terms = in_sums_order([own[op.value] for op in item.deposits], transposer(build))

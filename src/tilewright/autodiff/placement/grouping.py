@@ -30,7 +30,7 @@ Part = dict[Shadow, int]  # a site for each
 class Table(NamedTuple):
     """An exchanged kernel's work."""
 
-    items: list[Numbers]  # of each part
+    items: list[Numbers]  # of each part, with a spare row for reading ahead
     groups: Numbers  # a row for each program: its copy of the gradient, and the first and last item of each part
 
 
@@ -121,7 +121,7 @@ class Grouping:
         ends = [(np.cumsum(n) - n)[owner] + n[owner] * (copy + end) // pieces[owner] for n in sizes for end in (0, 1)]
         items = [self._boxes[min(part.values())].items[::factor] for part in parts]
         ordered = [rows[np.argsort(each, kind="stable")] for rows, each in zip(items, labels, strict=True)]
-        return Table(ordered, np.column_stack([copy, *ends]))
+        return Table([np.vstack([rows, rows[-1]]) for rows in ordered], np.column_stack([copy, *ends]))
 
 
 def _firsts(labels: Numbers) -> Numbers:

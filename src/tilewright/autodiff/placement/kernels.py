@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.autodiff.placement import exchange, programs
 from tilewright.autodiff.placement.folding import Fold
+from tilewright.autodiff.placement.lookahead import read_items_ahead
 from tilewright.autodiff.placement.lowering import lower_accesses
 from tilewright.autodiff.placement.orientation import oriented
 from tilewright.autodiff.placement.plan import Exchange, Mode, Plan
@@ -55,7 +56,9 @@ def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Pl
             modes=modes | {site: Mode.STORE if site in each.stores else Mode.ADD for site in each.parts[0]},
             copy_of=functools.partial(_copy_in_exchange, kernel, each),
         )
-        exchanges.append(oriented(kernel))
+        exchanges.append(kernel := oriented(kernel))
+        split_deep_loops(kernel)
+        read_items_ahead(kernel)
 
     def stays(op: ir.Op) -> bool:
         is_gone = isinstance(op, Tally) or (isinstance(op, Deposit) and modes[op.site] is Mode.EXCHANGED)
@@ -74,8 +77,7 @@ def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Pl
         modes=modes,
         copy_of=lambda build, site: build.cast(build(ir.ProgramId(0)), ir.i64) if site in private else None,
     )
-    for kernel in main, *exchanges:
-        split_deep_loops(kernel)
+    split_deep_loops(main)
     return Backward(main, has_workers, exchanges, list(saved.values()))
 
 

@@ -51,7 +51,9 @@ def oriented(kernel: ir.Kernel) -> ir.Kernel:
     for dot in rewriter.ops(ir.Dot):
         if isinstance(dot.a.op, ir.Permute) and len(dot.a.shape) == 2 and follows_dot(dot.a):
             with rewriter.before(dot) as build:
-                rewriter.replace_uses(dot.a, transposer(build)(dot.a.op.x))
+                left = transposer(build)(dot.a.op.x)
+            with rewriter.changing(dot):
+                dot.a = left
     optimize(turned)
     return turned if _work(turned) <= _work(kernel) else kernel
 

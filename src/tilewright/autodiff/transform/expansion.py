@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from tilewright import ir
 from tilewright.analysis.effects import origins
 from tilewright.autodiff.transform.ops import Recurrence, Scale
-from tilewright.autodiff.transform.workspaces import HISTORY, TAPE
+from tilewright.autodiff.transform.workspaces import HISTORY, RESULT, TAPE
 from tilewright.ir import Builder, Op, Value
 from tilewright.ir.derivatives import FromAssembly, Routine, WithDerivative
 from tilewright.language.context import Context
@@ -33,7 +33,7 @@ class Finiteness:
                 self.suspects.update(result for result in op.results if result.element.is_float)
 
     def _is_record(self, param: int) -> bool:
-        return self._kernel.params[param].name.startswith((HISTORY, TAPE))
+        return self._kernel.params[param].name.startswith((HISTORY, RESULT, TAPE))
 
     def _is_suspect(self, op: Op) -> bool:
         match op:

@@ -225,5 +225,11 @@ class Linearizer:
         dtype = ir.bf16 if op.a.dtype.bits == 8 else op.a.dtype
         for a, b in (self.tangents.get(op.a), op.b), (op.a, self.tangents.get(op.b)):
             if a and b:
-                total = build(ir.Dot(build.cast(a, dtype), build.cast(b, dtype), total, op.precision))
+                total = build(ir.Dot(self._rounded(a, dtype), self._rounded(b, dtype), total, op.precision))
         return total
+
+    def _rounded(self, x: Value, dtype: ir.DType) -> Value:
+        """Before any transposition, where it may cancel with the widening of a load."""
+        if isinstance(x.op, ir.Permute) and x.dtype is not dtype:
+            return self.build(ir.Permute(self._rounded(x.op.x, dtype), x.op.order))
+        return self.build.cast(x, dtype)

@@ -17,6 +17,7 @@ class Question(NamedTuple):
     buffer_of: tuple[int | None, ...]  # for each parameter
     inputs: Buffers  # whose contents before the launch vary
     outputs: Buffers  # whose contents after it matter
+    saved: frozenset[str] = frozenset()  # the results of loops that the launch kept
 
 
 class Memory:

@@ -23,17 +23,22 @@ from tilewright.passes.dead_code import backward_slice
 from tilewright.passes.rewriter import Rewriter
 
 
-def detach_shifts(kernel: ir.Kernel) -> None:
-    """For a kernel that has only `for` loops, and no stores but those that matter."""
+def detach_shifts(kernel: ir.Kernel) -> dict[Value, Value]:
+    """For a kernel that has only `for` loops, and no stores but those that matter.
+
+    For the results of each loop that has become a sum, it gives those of the copy that runs as the loop did.
+    """
     shifts, rewriter = Shifts(kernel), Rewriter(kernel)
     settling = [each for shift, each in shifts.running.items() if shift in shifts.free and _only_sums(shifts, each)]
     for shift in shifts.free:
         if shift.op and not any(each.shift is shift for each in settling):
             with rewriter.after(shift.op) as build:
                 rewriter.replace_uses(shift, build(WithDerivative(shift)))
+    moved: dict[Value, Value] = {}
     for running in settling:
-        _settle(rewriter, shifts, running)
+        moved.update(zip(running.loop.results, _settle(rewriter, shifts, running), strict=True))
         kernel.remark(running.loop, "derivative", "the running maximum cancels out, so only its final value is needed")
+    return moved
 
 
 def _terms_of(form: Form, shift: Value) -> dict[Term, float]:
@@ -54,7 +59,7 @@ def _only_sums(shifts: Shifts, running: RunningMaximum) -> bool:
     return backward_slice(loop.body, unscaled).isdisjoint((shift, loop.carried[slot]))
 
 
-def _settle(rewriter: Rewriter, shifts: Shifts, running: RunningMaximum) -> None:
+def _settle(rewriter: Rewriter, shifts: Shifts, running: RunningMaximum) -> tuple[Value, ...]:
     loop, slot, shift = running
     with rewriter.before(loop) as build:
         finals = build.emit(without_writes(loop, {})).results
@@ -76,6 +81,7 @@ def _settle(rewriter: Rewriter, shifts: Shifts, running: RunningMaximum) -> None
         for at, result in enumerate(loop.results):
             source = result if result.element.is_float and at != slot else None
             rewriter.replace_uses(result, build(WithDerivative(finals[at], source)))
+    return finals
 
 
 def _rescalings(shifts: Shifts, running: RunningMaximum) -> list[Value]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright import ir
-from tilewright.autodiff.transform import expansion, loops, refusals, tapes
+from tilewright.autodiff.transform import expansion, loops, refusals, results, tapes
 from tilewright.autodiff.transform.linearize import linearize
 from tilewright.autodiff.transform.memory import Buffers, Memory, Question
 from tilewright.autodiff.transform.ops import TangentLoad, TangentStore
@@ -49,22 +49,33 @@ def forward_mode(prepared: ir.Kernel, question: Question, settings: Settings) ->
     """Also gives the buffers that it writes as the kernel did, since it reads them back."""
     kernel = prepared.clone()
     reread = Memory(kernel, question.buffer_of).reread_buffers()
+    if question.saved and not reread:
+        _without_repeats(kernel, _saved(kernel, question))
     _linearize(kernel, question, reread, settings)
     _drop_idle_writes(kernel, question, lambda memory: reread & memory.reached_by(ir.Load))
     return _finished(kernel, settings, is_forward=True), reread
+
+
+def _saved(kernel: ir.Kernel, question: Question) -> results.Results:
+    return {each: x for each, x in results.worth_saving(kernel).items() if each.name in question.saved}
+
+
+def _without_repeats(kernel: ir.Kernel, saved: results.Results) -> None:
+    results.read_saved(kernel, saved, run_pass(detach_shifts, kernel))
 
 
 def _linearized_for_reverse(
     prepared: ir.Kernel, question: Question, settings: Settings
 ) -> tuple[ir.Kernel, tapes.Tapes, Buffers]:
     kernel = prepared.clone()
+    saved = _saved(kernel, question)
     loops.count_while_loops(kernel, set(Memory(kernel, question.buffer_of).rereads()))
     run_pass(loops.solve_inductions, kernel)
     reread = Memory(kernel, question.buffer_of).reread_buffers()
     taped = tapes.read_from_tapes(kernel, question.buffer_of)
     memory = Memory(kernel, question.buffer_of)
     prune(kernel.body, lambda op: isinstance(op, _WRITES) and _may_reach(memory, op, question.outputs | reread))
-    run_pass(detach_shifts, kernel)
+    _without_repeats(kernel, saved)
     _linearize(kernel, question, reread, settings)
     _drop_idle_writes(kernel, question, lambda memory: frozenset())
     return kernel, taped, reread
@@ -77,6 +88,28 @@ def buffers_needed(prepared: ir.Kernel, question: Question, settings: Settings) 
     return Memory(prepared if uses_tapes else kernel, question.buffer_of).reached_by(ir.Load)
 
 
+def results_needed(prepared: ir.Kernel, question: Question, settings: Settings) -> list[Workspace]:
+    """Those that the derivatives would read, if the launch saved them."""
+    if not (offered := results.worth_saving(prepared)):
+        return []
+    question = question._replace(saved=frozenset(each.name for each in offered))
+    kernel, _, _ = _linearized_for_reverse(prepared, question, settings)
+    used = {value.name for value in set(kernel.body.uses()).intersection(kernel.params)}
+    return [each for each in offered if each.name in used]
+
+
+def saving(prepared: ir.Kernel, wanted: list[Workspace], settings: Settings) -> ir.Kernel:
+    """The kernel itself, which also saves these results."""
+    kernel = prepared.clone()
+    results.save(kernel, wanted)
+    return as_ordinary(kernel, settings)
+
+
+def as_ordinary(kernel: ir.Kernel, settings: Settings) -> ir.Kernel:
+    expansion.erase_markers(kernel)
+    return _finished(kernel, settings)
+
+
 def reverse_mode(prepared: ir.Kernel, question: Question, settings: Settings) -> Reversed:
     kernel, (replay, workspaces), reread = _linearized_for_reverse(prepared, question, settings)
     refusals.refuse_what_remains(kernel)
@@ -87,8 +120,7 @@ def reverse_mode(prepared: ir.Kernel, question: Question, settings: Settings) ->
     if not any(param.name == workspace.name for workspace in workspaces for param in replay.params):
         return Reversed(kernel, None, workspaces, reread)
     tapes.trim(replay, question.buffer_of, reread, used)
-    expansion.erase_markers(replay)
-    return Reversed(kernel, _finished(replay, settings), workspaces, reread)
+    return Reversed(kernel, as_ordinary(replay, settings), workspaces, reread)
 
 
 def _may_reach(memory: Memory, access: ir.Access, buffers: Buffers) -> bool:

@@ -10,7 +10,7 @@ from tilewright import ir
 from tilewright.ir import Builder, Value
 
 PROGRAMS, WORKERS = "grid.programs", "grid.workers"
-HISTORY, TAPE = "history.", "tape."  # how the names of two kinds begin
+HISTORY, TAPE, RESULT = "history.", "tape.", "result."  # how the names of three kinds begin
 
 
 class Workspace(NamedTuple):
