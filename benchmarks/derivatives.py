@@ -303,7 +303,7 @@ def timed(label: str, step: Callable[[], object], device: str) -> float:
 
 
 def distance(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
-    pairs = [(a[: len(b)].float(), b.float()) for a, b in zip(ours, theirs, strict=True)]
+    pairs = [(a.detach()[: len(b)].float(), b.detach().float()) for a, b in zip(ours, theirs, strict=True)]
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
 
 
@@ -331,7 +331,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--limit", type=int, default=60, help="seconds for one case")
     args = parser.parse_args()
-    new_worker = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("fork"))
+    new_worker = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
     worker, is_sound = new_worker(), True
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args.device, args.libraries, Path(scratch))

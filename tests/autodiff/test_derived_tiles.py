@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tilewright import ir
-from tilewright.autodiff.placement import grouping
+from tilewright.autodiff.placement import grouping, shrinking
 
 
 def dots_of(kernels):
@@ -25,10 +25,11 @@ def dots_of(kernels):
 
 @pytest.fixture
 def on(target, monkeypatch):
-    """How to make inputs and launch on the target. A few programs are taken to fill it."""
+    """How to make inputs and launch on the target. It is taken for a GPU that a few programs fill."""
     if target in ("interpreter", "sim:sm_80"):
         pytest.skip("the other targets show as much")
     monkeypatch.setattr(grouping, "BUSY_SHARE", 0)
+    monkeypatch.setattr(shrinking, "WITHOUT_PIPELINES", ())
     device, options = ("cuda", {}) if target == "cuda" else ("cpu", {"target": target})
     return functools.partial(randn, dtype=torch.bfloat16, device=device), options | {"num_warps": 8}
 

@@ -21,8 +21,8 @@ STEP = 1e-6
 
 @contextlib.contextmanager
 def retiling_small_tiles():
-    """Derived kernels are widened and split as if their tiles and grids were of real sizes."""
-    small_stages = mock.patch.multiple(shrinking, STAGE_BYTES=256, SHORTEST_STEP_BYTES=16)
+    """Derived kernels are widened and split as if their tiles and grids were of real sizes, and on a GPU."""
+    small_stages = mock.patch.multiple(shrinking, STAGE_BYTES=256, SHORTEST_STEP_BYTES=16, WITHOUT_PIPELINES=())
     with small_stages, mock.patch.object(grouping, "BUSY_SHARE", 0):
         yield
 

@@ -46,8 +46,8 @@ class BackwardFunctions(NamedTuple):
 
 
 class Reverse:
-    def __init__(self, derived: stages.Reversed, question: Question, original: TileFunction) -> None:
-        self.derived, self._question, self._original = derived, question, original
+    def __init__(self, derived: stages.Reversed, question: Question, original: TileFunction, backend: str) -> None:
+        self.derived, self._question, self._original, self._backend = derived, question, original, backend
         self.sites, self.census = Sites(derived, question.buffer_of), functools.cache(self._census)
         self.survey, self.functions = functools.cache(self._survey), functools.cache(self._functions)
         self.reads, self.replay = Memory(derived.kernel, question.buffer_of).reached_by(ir.Load), None
@@ -68,7 +68,8 @@ class Reverse:
         return DerivedFunction(kernel, self._original, is_internal=True) if kernel else None
 
     def _functions(self, plan: Plan) -> BackwardFunctions:
-        main, has_workers, exchanges, residuals = build_kernels(self.derived, self._question.buffer_of, plan)
+        buffer_of = self._question.buffer_of
+        main, has_workers, exchanges, residuals = build_kernels(self.derived, buffer_of, plan, self._backend)
         main_function, *others = (DerivedFunction(kernel, self._original) for kernel in (main, *exchanges))
         return BackwardFunctions(main_function, has_workers, others, residuals)
 
@@ -106,7 +107,7 @@ class Derivatives:
         kernel, reread = stages.forward_mode(self._kernel, question, self._settings)
         shadowed = Memory(kernel, question.buffer_of).reached_by(ShadowAccess)
         lower_accesses(kernel, question.buffer_of, reread, {Shadow(at, True): dtypes[at] for at in shadowed}, {})
-        split_deep_loops(kernel)
+        split_deep_loops(kernel, self._settings.target.backend)
         kernel.name += "_tangent"
         return Forward(DerivedFunction(kernel, self._original), shadowed, reread)
 
@@ -115,7 +116,7 @@ class Derivatives:
         derived.kernel.name += "_backward"
         if derived.replay:
             derived.replay.name += "_replay"
-        return Reverse(derived, question, self._original)
+        return Reverse(derived, question, self._original, self._settings.target.backend)
 
 
 _known: weakref.WeakKeyDictionary[CompiledKernel, dict[bool, Derivatives]] = weakref.WeakKeyDictionary()

@@ -31,7 +31,7 @@ class Backward(NamedTuple):
     residuals: list[Workspace]
 
 
-def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Plan) -> Backward:
+def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Plan, backend: str) -> Backward:
     main, modes = derived.kernel.clone(), dict(plan.modes)
     lower = functools.partial(lower_accesses, buffer_of=buffer_of, reread=derived.reread, dtypes=dict(plan.dtypes))
     for pair in plan.folds:
@@ -57,7 +57,7 @@ def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Pl
             copy_of=functools.partial(_copy_in_exchange, kernel, each),
         )
         exchanges.append(kernel := oriented(kernel))
-        split_deep_loops(kernel)
+        split_deep_loops(kernel, backend)
         read_items_ahead(kernel)
 
     def stays(op: ir.Op) -> bool:
@@ -77,7 +77,7 @@ def build_kernels(derived: Reversed, buffer_of: tuple[int | None, ...], plan: Pl
         modes=modes,
         copy_of=lambda build, site: build.cast(build(ir.ProgramId(0)), ir.i64) if site in private else None,
     )
-    split_deep_loops(main)
+    split_deep_loops(main, backend)
     return Backward(main, has_workers, exchanges, list(saved.values()))
 
 

@@ -21,14 +21,17 @@ from tilewright.passes import optimize
 from tilewright.passes.dead_code import backward_slice
 from tilewright.passes.rewriter import Rewriter
 
+WITHOUT_PIPELINES = ("cpu",)  # there a deeper product is a faster one
 SHORTEST_SUM = 16
 SHORTEST_STEP_BYTES = 128  # along the sum, in a loop that has been split: one row of a swizzled tile
 STAGE_BYTES = 48 << 10  # that one iteration loads: several such stages fit in shared memory
 MOST_PRODUCTS = 48 << 10  # elements in the results of one iteration's dots: 192 registers in each of 256 threads
 
 
-def split_deep_loops(kernel: ir.Kernel) -> None:
+def split_deep_loops(kernel: ir.Kernel, backend: str) -> None:
     """For a kernel whose accesses have been lowered."""
+    if backend in WITHOUT_PIPELINES:
+        return
     optimize(kernel)
     rewriter = Rewriter(kernel)
     for loop in rewriter.ops(ir.For):
