@@ -15,6 +15,7 @@ import torch
 from tilewright.autodiff.derivatives import Reverse
 from tilewright.autodiff.placement.boxes import Overlay
 from tilewright.autodiff.placement.exchange import GROUPS, ITEMS
+from tilewright.autodiff.placement.grouping import Table
 from tilewright.autodiff.placement.plan import Shadow
 from tilewright.autodiff.placement.planner import Arrangement, Circumstances, Count, Planner
 from tilewright.autodiff.placement.survey import Survey
@@ -25,7 +26,8 @@ from tilewright.autodiff.transform.ops import Tally
 from tilewright.autodiff.transform.workspaces import WORKERS
 from tilewright.errors import DerivativeError
 
-WORKERS_PER_PROCESSOR = 4
+WARPS_PER_PROCESSOR = 16  # so many run at once at 128 registers a thread, and a worker must not wait for its turn
+MOST_WORKERS_PER_PROCESSOR = 4
 LARGEST_INDEX_ARRAY = 1 << 24  # bytes that a survey may copy to the host
 WHOLE_HISTORY_BYTES = 1 << 28  # up to this, every iteration's state is kept
 USUAL_SLOTS = 32  # for a loop of unknown length
@@ -48,7 +50,8 @@ _lock = threading.Lock()
 def arrange(launch: Recording, reverse: Reverse, storages: Tensors, inputs: Buffers) -> Arranged:
     is_capturing = launch.is_capturing
     readable = _readable(launch, storages)
-    workers = min(launch.processors * WORKERS_PER_PROCESSOR, math.prod(launch.grid))
+    resident = max(min(WARPS_PER_PROCESSOR // launch.kernel.options.num_warps, MOST_WORKERS_PER_PROCESSOR), 1)
+    workers = min(launch.processors * resident, math.prod(launch.grid))
     geometries = tuple(layout.geometry for layout in launch.layouts)
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     circumstances = Circumstances(geometries, inputs, launch.processors, workers, is_deterministic)
@@ -108,9 +111,13 @@ def _plan(
     surveyed = dict.fromkeys(_slot_counts(reverse), USUAL_SLOTS)  # the items' indices are in terms of these
     census = functools.partial(_census, launch, reverse, launch.numbers() | surveyed)
     arrangement = Planner(reverse.sites, boxes, circumstances, census).arrange()
-    uploaded = [[torch.from_numpy(x).contiguous().to(launch.place) for x in each] for each in arrangement.tables]
-    tables = [surveyed | {ITEMS: items, GROUPS: groups} for items, groups in uploaded]
+    tables = [surveyed | _uploaded(table, launch.place) for table in arrangement.tables]
     return Arranged(arrangement._replace(tables=[]), numbers, tables)
+
+
+def _uploaded(table: Table, place: torch.device) -> dict[str, Any]:
+    arrays = {f"{ITEMS}{part}": items for part, items in enumerate(table.items)} | {GROUPS: table.groups}
+    return {name: torch.from_numpy(array).contiguous().to(place) for name, array in arrays.items()}
 
 
 def _census(launch: Recording, reverse: Reverse, numbers: dict[str, Any], shadow: Shadow) -> Count | None:

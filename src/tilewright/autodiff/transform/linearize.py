@@ -15,6 +15,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from tilewright import ir
+from tilewright.analysis.ranges import constant
 from tilewright.autodiff.transform import combining, refusals
 from tilewright.autodiff.transform.activity import Activity, carriers
 from tilewright.autodiff.transform.memory import Buffers, Memory, Question
@@ -74,6 +75,8 @@ class Linearizer:
         return self.build.cast(value, wide(value.dtype))
 
     def _scaled(self, tangent: Tangent, factor: Value) -> Tangent:
+        if constant(factor) == 1:
+            return tangent
         return tangent and self.build(Scale(tangent, self.build.cast(factor, tangent.dtype)))
 
     def _negated(self, tangent: Tangent) -> Tangent:
@@ -222,5 +225,11 @@ class Linearizer:
         dtype = ir.bf16 if op.a.dtype.bits == 8 else op.a.dtype
         for a, b in (self.tangents.get(op.a), op.b), (op.a, self.tangents.get(op.b)):
             if a and b:
-                total = build(ir.Dot(build.cast(a, dtype), build.cast(b, dtype), total, op.precision))
+                total = build(ir.Dot(self._rounded(a, dtype), self._rounded(b, dtype), total, op.precision))
         return total
+
+    def _rounded(self, x: Value, dtype: ir.DType) -> Value:
+        """Before any transposition, where it may cancel with the widening of a load."""
+        if isinstance(x.op, ir.Permute) and x.dtype is not dtype:
+            return self.build(ir.Permute(self._rounded(x.op.x, dtype), x.op.order))
+        return self.build.cast(x, dtype)
