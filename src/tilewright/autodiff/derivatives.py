@@ -25,6 +25,7 @@ from tilewright.autodiff.transform.workspaces import Workspace
 from tilewright.language.function import TileFunction
 from tilewright.passes.dead_code import is_observable, prune
 from tilewright.runtime.compiled import CompiledKernel
+from tilewright.system import cached_property
 
 
 class Forward(NamedTuple):
@@ -98,7 +99,7 @@ class Derivatives:
         kernel.name += "_saving"
         return Saving(DerivedFunction(kernel, self._original), wanted)
 
-    @functools.cached_property
+    @cached_property
     def _is_faithful(self) -> bool:
         kernels = (frontend.build_kernel(self._original, self._arguments, x) for x in (self._settings, self._usual))
         return can_stand_for(*(stages.as_ordinary(kernel, self._settings) for kernel in kernels))
