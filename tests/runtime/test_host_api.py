@@ -23,6 +23,14 @@ def on_the_host(cache_dir, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_COMPILE_WORKERS", "0")
 
 
+@each("target", ["sim:sm_90", "sim:gfx942"])
+def test_a_grid_can_be_sized_by_registers_on_a_simulator(target):
+    x = aligned(64)
+    compiled = fresh(scale).warmup(x, x, 24, 1, grid=(1,), target=target)
+    compiled._init_handles()
+    assert 0 < compiled.n_regs <= 256 and compiled.n_spills == 0
+
+
 def test_the_binder_finds_what_a_launch_compiled():
     kernel, x = fresh(scale), aligned(64)
     compiled = kernel[(1,)](x[1:], x, 24, 1, num_warps=4)

@@ -41,6 +41,8 @@ class SimulatedGpu(Device):
 class SimulatedProgram(Program):
     def __init__(self, binary: Binary, params: Sequence[ir.Element]) -> None:
         self.binary, self.params = binary, params
+        self.spill_bytes = binary.spill_bytes
+        self.registers = binary.registers or int(binary.work["registers"])  # libraries size their grids by it
 
     def launch(self, launch: Launch) -> None:
         binary, memory = self.binary, [simulator.Region(*region) for region in reachable_regions(launch)]
