@@ -3,6 +3,7 @@
 import ctypes
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def _quick(cuda, monkeypatch):
 
 @pytest.fixture(scope="module")
 def sampler_path(mock_library):
+    if not shutil.which("cc"):
+        pytest.skip("the mock sampler needs a C compiler")
     path = mock_library.with_name("libmockcupti.so")
     subprocess.run(["cc", "-w", "-shared", "-fPIC", Path(__file__).with_name("mock_cupti.c"), "-o", path], check=True)
     return path
