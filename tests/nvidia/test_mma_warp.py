@@ -116,5 +116,12 @@ def test_the_simulator_finds_products_that_overtake_the_consumers(monkeypatch, t
         run("plain", n=32, schedule="mma_warp=yes order=persistent blocks_per_sm=1")
 
 
+@pytest.mark.parametrize("schedule", ["mma=mma", "warp_specialize=no"])
+def test_it_is_refused_without_tcgen05_or_a_producer(schedule):
+    with pytest.raises(ScheduleError, match="an MMA warp is for products by tcgen05 that a producer feeds"):
+        run("plain", schedule=f"mma_warp=yes {schedule}")
+    assert run("plain", schedule=f"mma_warp=no {schedule}").schedule.mma_warp is None
+
+
 def test_it_can_be_switched_off():
     assert "tcgen05.st" in run("plain", schedule="warp_specialize=yes mma_warp=no").asm["ptx"]

@@ -233,10 +233,7 @@ def _schedule_products(draft: _Draft) -> None:
     remove_dead_code(kernel)
     families = [op.atom.family if op.atom else "fma" for op in kernel.walk() if isinstance(op, Mma)]
     draft.settle(mma=min(families, key=MMA_FAMILIES.index, default="fma"))
-    if draft.producer and draft.schedule.mma == "tcgen05":
-        if schedule.mma_warp is not False:
-            draft.mma_warp = hand_to_mma_warp(kernel, draft.producer)
-        draft.settle(mma_warp=draft.mma_warp is not None)
+    _choose_mma_warp(draft)
     if draft.producer:
         issue_order.start_together(kernel.body)
     issue_order.work_beside_products(kernel, draft.threads)
@@ -250,6 +247,16 @@ def _schedule_products(draft: _Draft) -> None:
         slicing.slice_unpacked_products(kernel, draft.threads)
     mma_waits.place_waits(kernel)
     draft.settle(hold_a=any(isinstance(op, Mma) and op.is_async and op.holds_a for op in kernel.walk()))
+
+
+def _choose_mma_warp(draft: _Draft) -> None:
+    if not draft.producer or draft.schedule.mma != "tcgen05":
+        draft.require(not draft.schedule.mma_warp, "an MMA warp is for products by tcgen05 that a producer feeds")
+        draft.settle(mma_warp=None)
+        return
+    if draft.schedule.mma_warp is not False:
+        draft.mma_warp = hand_to_mma_warp(draft.kernel, draft.producer)
+    draft.settle(mma_warp=draft.mma_warp is not None)
 
 
 def _use_tensor_memory(draft: _Draft) -> None:
