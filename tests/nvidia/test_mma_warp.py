@@ -118,7 +118,7 @@ def test_the_simulator_finds_products_that_overtake_the_consumers(monkeypatch, t
 
 @pytest.mark.parametrize("schedule", ["mma=mma", "warp_specialize=no"])
 def test_it_is_refused_without_tcgen05_or_a_producer(schedule):
-    with pytest.raises(ScheduleError, match="an MMA warp is for products by tcgen05 that a producer feeds"):
+    with pytest.raises(ScheduleError, match="mma_warp=yes is for products by tcgen05 that a producer feeds"):
         run("plain", schedule=f"mma_warp=yes {schedule}")
     assert run("plain", schedule=f"mma_warp=no {schedule}").schedule.mma_warp is None
 

@@ -251,7 +251,7 @@ def _schedule_products(draft: _Draft) -> None:
 
 def _choose_mma_warp(draft: _Draft) -> None:
     if not draft.producer or draft.schedule.mma != "tcgen05":
-        draft.require(not draft.schedule.mma_warp, "an MMA warp is for products by tcgen05 that a producer feeds")
+        draft.require(not draft.schedule.mma_warp, "mma_warp=yes is for products by tcgen05 that a producer feeds")
         draft.settle(mma_warp=None)
         return
     if draft.schedule.mma_warp is not False:
