@@ -83,8 +83,8 @@ def test_a_ragged_matmul_keeps_its_sum_in_tensor_memory(format, kind):
     assert f"tcgen05.mma.cta_group::1.kind::{kind}.block_scale" in ptx
     plan = Plan.parse(compiled.asm["stage:final"], target_named("sm_100"))
     loop = next(op for op in plan.consumer.kernel.walk() if isinstance(op, ir.For))
-    nested = [op.mnemonic for op in loop.body.walk() if op.mnemonic.startswith("tensor_")]
-    assert nested == ["tensor_mma", "tensor_wait"]
+    nested = [op.mnemonic for op in loop.body.walk() if op.mnemonic.startswith(("tensor_", "mma"))]
+    assert nested == ["tensor_mma", "mma_wait"]
     assert compiled.schedule.warp_specialize
     assert not any("not fetched" in text or "gather" in text for text in remarks)
 
@@ -238,7 +238,7 @@ def test_scales_wait_for_the_product_that_last_used_their_slot():
     arguments = a.codes, in_aligned_rows(a.scales), b.codes, in_aligned_rows(b.scales), c, 768
     compiled = three_in_a_trip[(1,)](*arguments, keep_stages=True, target="sim:sm_100")
     same(c, a.values @ b.values.T)
-    assert "tensor_wait pending=3" in compiled.asm["stage:final"]
+    assert "mma_wait values=(), pending=3" in compiled.asm["stage:final"]
 
 
 @tw.jit
