@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import ir
@@ -23,6 +24,24 @@ _FIRST_WITH_TANH = 75
 def _registers(element: ir.Element, pack: int) -> int:
     """Elements narrower than 32 bits share registers."""
     return -(-pack * element.bits // 32) if element.bits in (8, 16) else pack
+
+
+def _with_immediates(text: str, constraints: str, inputs: Sequence[tensor]) -> tuple[str, str]:
+    """Writes the operands whose constraint is `n` or `i` into the text. They stay as registers that it does not use."""
+    letters = [one.strip() for one in constraints.split(",") if one.strip()]
+    registers = [at for at, letter in enumerate(letters) if letter[0] != "~"]
+    for number, x in enumerate(inputs, len(registers) - len(inputs)):
+        if letters[registers[number]] not in ("n", "i"):
+            continue
+        source = x.handle.op
+        while isinstance(source, ir.Broadcast | ir.Reshape):
+            source = source.x.op
+        if not isinstance(source, ir.Const) or not x.dtype.is_int():
+            problem = f"operand ${number} of the assembly is an immediate, so it must be a constant integer"
+            raise CompilationError(problem, hint="the constraint r takes a value that is computed")
+        text = re.sub(rf"(?<!\$)\$({number}(?!\d)|\{{{number}\}})", str(source.value), text)
+        letters[registers[number]] = "l" if x.dtype.ir.bits == 64 else "r"
+    return text, ",".join(letters)
 
 
 def _run_ptx(build: Context, op: ir.InlineAsm) -> list[tensor]:
@@ -58,6 +77,10 @@ def inline_asm_elementwise(
         raise CompilationError(
             f"the constraints name {given[0]} outputs and {given[1]} inputs, "
             f"but with pack={pack} there are {needed[0]} and {needed[1]} registers"
+        )
+    if {"n", "i"} & set(listed):
+        asm, constraints = _with_immediates(
+            asm, constraints, [x for x in tiles for _ in range(_registers(x.dtype.ir, pack))]
         )
     held = tuple(ir.u64 if one.is_ptr() else one.ir for one in types)
     pure = as_flag(is_pure, "`is_pure`")
