@@ -101,6 +101,7 @@ def cdiv(build: Context, x: Any, div: Any) -> Any:
 def swizzle2d(build: Context, i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> tuple[Any, Any]:
     """Renumbers the cell (i, j) of a grid so that row-major order walks down bands of `size_g` rows."""
     place, band_cells = conversion.to_tensor(build, i * size_j + j), size_g * size_j
+    place = maximum(place, 0)  # as for any cell of the grid: saying so lets later divisions be unsigned
     top = place // band_cells * size_g
-    height, within = minimum(size_i - top, size_g), place % band_cells
+    height, within = maximum(minimum(size_i - top, size_g), 1), place % band_cells
     return top + within % height, within // height

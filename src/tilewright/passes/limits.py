@@ -72,7 +72,7 @@ def _folded_axes(op: ir.Op) -> tuple[int, int] | None:
 
 
 def _growth(op: ir.Op, growths: dict[Value, _Growth]) -> _Growth | None:
-    if isinstance(op, ir.ProgramId):
+    if isinstance(op, ir.ProgramId | ir.NumPrograms):
         return _Growth(_along(op.axis, 1))
     if isinstance(op, ir.Hint | ir.Broadcast | ir.Reshape):
         return growths.get(op.x)
@@ -83,6 +83,8 @@ def _growth(op: ir.Op, growths: dict[Value, _Growth]) -> _Growth | None:
         if a and b:
             return _Growth(tuple(map(sum, zip(a.rates, b.rates, strict=True))), max(a.largest_rate, b.largest_rate))
         return a or b
+    if op.fn == "rem" and b:
+        return b._replace(largest_rate=LARGEST_GUESSED_SIZE)
     if a is None:
         return None
     if number is None:
