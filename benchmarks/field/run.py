@@ -10,8 +10,8 @@ compiler. The compiler `derived` is Tilewright with gradients derived from the l
 Each case gets a fresh process and an empty cache under each compiler. They compile side by side and take turns to be
 timed. Every autotuner is held to the same evenly spaced configurations, one in each round. A kernel's time is its least
 of all steps, since another process can only add to it; it comes from the profiler, with the L2 cache flushed before
-each step. A case's time is the sum over its kernels, without PyTorch's own. Compile time is that of each round's first
-step.
+each step. A case's time is the sum over its kernels, without PyTorch's own. Compile time is what each compiler tells
+its listener. The first step of each round is timed too: it adds the library's own work, such as Inductor's tracing.
 
 DIFFERS marks values that are not the peer's. UNSTEADY marks values that move between repeats more than the peer's do:
 a race. The exit status is 1 if the first compiler fails a case or earns either mark.
@@ -87,6 +87,14 @@ def start_up() -> None:
     nothing[(1,)](torch.zeros(1, device="cuda"))
 
 
+def record_compile_times() -> list[float]:
+    import triton
+
+    seconds: list[float] = []
+    triton.knobs.compilation.listener = lambda *, times, **_: seconds.append(times.total / 1e6)
+    return seconds
+
+
 def sample(tensor: Tensor) -> Tensor:
     flat = tensor.detach().reshape(-1)
     if flat.is_complex():
@@ -150,22 +158,24 @@ def run_case(path: Path, name: str, compiler: str, scratch: str, args: argparse.
     rounds = Rounds()
     if not args.values_only:
         start_up()
+    compile_times = record_compile_times()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     step = importlib.import_module(path.stem).CASES[name]("cuda", False)
-    row = {"compile_s": 0.0, "values": [], "drift": 0.0, "kernels_us": {}}
+    row = {"first_steps_s": 0.0, "values": [], "drift": 0.0, "kernels_us": {}}
     while rounds.round < (1 if args.values_only else rounds.needed):
         torch.manual_seed(1)
         torch.cuda.synchronize()
         start = time.perf_counter()
         outputs = step()
         torch.cuda.synchronize()
-        row["compile_s"] += time.perf_counter() - start
+        row["first_steps_s"] += time.perf_counter() - start
         row["values"].append([sample(out) for out in outputs if out is not None])
         if not args.values_only:
             with turn(scratch, fcntl.LOCK_SH):
                 row["drift"] = max(row["drift"], drift(step, outputs))
         rounds.round += 1
+    row["compile_s"] = sum(compile_times)
     if args.values_only:
         return row
     flush = torch.empty(256 << 20, dtype=torch.int8, device="cuda")
@@ -253,9 +263,9 @@ def summarise(cases: dict[str, dict[str, Row]], ours: str, peers: list[str]) -> 
         if ratios := [theirs / mine for theirs, mine in timed if theirs and mine]:
             behind = sum(ratio < 0.97 for ratio in ratios)
             line += f"; {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x, {behind} behind"
-        if both:
-            theirs, mine = (sum(rows[who]["compile_s"] for rows in both) for who in (peer, ours))
-            line += f"; compiles {theirs / mine:.2f}x"
+        for label, key in (("compiles", "compile_s"), ("first steps", "first_steps_s")) if both else ():
+            theirs, mine = (sum(rows[who][key] for rows in both) for who in (peer, ours))
+            line += f"; {label} {theirs / mine:.2f}x"
         print(line)
 
 
