@@ -13,10 +13,10 @@ MMA_FAMILIES = ("tcgen05", "wgmma", "mma", "fma")  # the newest first
 _WORDS = {"mma": MMA_FAMILIES, "order": ("grid", "longest_first", "persistent")}
 _SWITCHES = ("warp_specialize", "transpose", "hold_a", "overlap", "mma_warp", "tma_store")
 _COUNTS = {
-    "warps": (1, 2, 4, 8, 16, 32),
+    "warps": (1, 2, 4, 8, 12, 16, 32),
     "stages": range(1, 9),
     "blocks_per_sm": range(33),
-    "cluster": (1, 2),
+    "cluster": (1, 2, 4, 8),
     "chunk": (0, *(1 << power for power in range(1, 17))),
     "unroll": range(1, 9),
 }
@@ -38,7 +38,7 @@ class Schedule:
     tma_store: bool | None = None
     blocks_per_sm: int | None = None  # that the registers are divided among; 0 leaves them to the assembler
     order: str | None = None  # of programs
-    cluster: int | None = None  # blocks that fetch common tiles once, by multicast
+    cluster: int | None = None  # blocks that share a long row, or with dots fetch their common tiles by multicast
     chunk: int | None = None  # elements of a long row that are in registers at once; 0 is all
     unroll: int | None = None  # iterations of a loop without dots whose loads start together
 
@@ -63,9 +63,8 @@ class Schedule:
 
     def outline(self) -> Schedule:
         """The fields that tell candidates apart. The compiler works out the rest from these."""
-        return Schedule(
-            warps=self.warps, warp_specialize=self.warp_specialize, transpose=self.transpose, chunk=self.chunk
-        )
+        fields = {name: getattr(self, name) for name in ("warps", "warp_specialize", "transpose", "chunk")}
+        return Schedule(**fields, cluster=None if self.mma else self.cluster)
 
     def differences(self, other: Schedule) -> str:
         """The text of the fields that `other` has otherwise, but for the loads, which follow from those."""

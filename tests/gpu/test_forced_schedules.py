@@ -42,7 +42,7 @@ def test_the_right_of_two_schedules_has_the_last_word():
         ("stage=3", "did you mean stages="),
         ("persistent", "written as field=value"),
         ("warps=4 warps=8", "gives warps twice"),
-        ("warps=3", "warps must be one of 1, 2, 4, 8, 16, 32, not 3"),
+        ("warps=3", "warps must be one of 1, 2, 4, 8, 12, 16, 32, not 3"),
         ("stages=-1", "stages must be from 1 to 8"),
         ("transpose=1", "transpose must be yes or no"),
         ("loads=tma,post", "loads must be a list of tma"),
@@ -164,7 +164,7 @@ def test_every_candidate_of_a_long_row_gives_its_values():
     "text,target,reason",
     [
         ("warp_specialize=yes", "sim:sm_80", "sm_80 has no TMA to feed a producer"),
-        ("warp_specialize=yes warps=2", HOPPER, "a producer feeds one, two or four whole warpgroups"),
+        ("warp_specialize=yes warps=2", HOPPER, "a producer feeds one to four whole warpgroups"),
         ("warp_specialize=yes stages=1", HOPPER, "a producer needs at least two stages"),
         ("warp_specialize=yes order=grid cluster=2", HOPPER, "only persistent blocks form clusters"),
         ("transpose=yes", HOPPER, "no dot in a loop has a B that must pass through registers"),

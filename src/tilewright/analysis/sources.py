@@ -28,3 +28,12 @@ def dot_inputs(kernel: ir.Kernel) -> set[ir.Op]:
     """The loads from which the operands of dots are computed."""
     operands = [x for op in kernel.walk() if isinstance(op, ir.Dot) for x in (*op.left, *op.right)]
     return {op for op in sources_of(operands) if not isinstance(op, ir.Dot) and op.result.shape}
+
+
+def common_values(kernel: ir.Kernel) -> set[ir.Value]:
+    """Those that are the same in every program and iteration."""
+    found = set(kernel.params)
+    for op in kernel.walk():
+        if not op.blocks and not isinstance(op, ir.ProgramId) and found.issuperset(op.operands):
+            found.update(op.results)
+    return found

@@ -15,6 +15,7 @@ from tilewright.runtime import ASTSource, CompiledKernel, GPUTarget, JITFunction
 from tilewright.runtime.jit import undecorated
 from tilewright.runtime.options import OPTION_NAMES, options_given, unknown_keyword
 from tilewright.runtime.source import signature_entries
+from tilewright.schedule import Schedule
 
 Signature = str | Mapping[str, Any]
 
@@ -86,7 +87,13 @@ def build(
     options = _checked(options) | {"debug": options.get("debug") or function.debug}
 
     def compiled(arguments: Mapping[str, Any]) -> CompiledKernel:
-        result = runtime.compile(ASTSource.from_descriptions(function, arguments), target, options)
+        source = ASTSource.from_descriptions(function, arguments)
+        result = runtime.compile(source, target, options)
+        if result.binary.cluster > 1 and not result.binary.resident_blocks:  # a manifest has one block for a program
+            if result.options.schedule.cluster:
+                raise BuildError("in a bundle, a cluster cannot share a row", function.span, "leave `cluster` out")
+            unshared = result.options.schedule | Schedule(cluster=1)
+            result = runtime.compile(source, target, options | {"schedule": unshared})
         if result.target == "interpreter":
             raise BuildError("the interpreter has no code to build", hint="name a target such as cpu or sm_90")
         return result

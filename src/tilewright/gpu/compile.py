@@ -12,14 +12,16 @@ from tilewright import ir
 from tilewright.errors import OutOfResources, ScheduleError
 from tilewright.gpu.ir.plan import Plan
 from tilewright.gpu.schedule import cost, forcing
-from tilewright.gpu.schedule.candidates import alternatives, candidates, with_more_registers
+from tilewright.gpu.schedule.candidates import alternatives, candidates, with_more_registers, with_one_more_block
 from tilewright.gpu.schedule.traits import traits_of
 from tilewright.gpu.stages import Planned, apply_schedule
 from tilewright.gpu.target import GpuTarget
 from tilewright.gpu.transform.atomics import relax_accumulations
 from tilewright.gpu.transform.block_scaling import use_block_scaling, widen_instead
 from tilewright.gpu.transform.idle_barriers import remove_idle_barriers
+from tilewright.gpu.transform.precisions import drop_conversions
 from tilewright.gpu.transform.tensor_memory import TensorMemoryFull
+from tilewright.gpu.transform.trimming import trim_padding
 from tilewright.passes import run_pass
 from tilewright.passes.boxes import recover_boxes
 from tilewright.schedule import Schedule
@@ -53,27 +55,37 @@ def compile_best(
             )
     boxed, target, waiting, refusals = _plan_for_first(kernel, targets, options)
     emitted: list[_Weighed] = []
-    is_relief = False  # the next plan is the last one with more registers, and any gain is worth having
     shuns_spills = not target.has_measured_costs
+
+    def replanned(schedule: Schedule | None) -> list[_Weighed]:
+        return _rank(boxed, target, dataclasses.replace(options, schedule=schedule))[0][:1] if schedule else []
+
+    def assemble(planned: Planned) -> bool:
+        """Tells whether the plan runs short of registers."""
+        try:
+            binary = emit(planned.plan)
+        except ScheduleError as refusal:  # an instruction alone needs more registers than a thread gets
+            refusals[planned.plan.schedule] = refusal
+            return True
+        is_starved = (binary.spill_bytes or 0) > TOLERATED_SPILL or binary.is_serialized
+        cycles = cost.expected(cost.as_assembled(planned.work, binary), target)
+        emitted.append(_Weighed(cycles, planned, binary, is_starved))
+        emitted.sort(key=lambda each: (shuns_spills and each.is_starved, each.cycles))
+        return is_starved
+
+    is_relief = False  # the next plan is the last one with more registers, and any gain is worth having
     while waiting and len(emitted) < MOST_ASSEMBLIES:
         worth = (math.inf if shuns_spills else 1) if is_relief else cost.WORTH_ASSEMBLING
         if emitted and waiting[0].cycles > worth * emitted[0].cycles:
             break
-        plan, work, _ = planned = waiting.pop(0).planned
-        try:
-            binary = emit(plan)
-        except ScheduleError as refusal:  # an instruction alone needs more registers than a thread gets
-            refusals[plan.schedule], is_starved = refusal, True
-        else:
-            is_starved = (binary.spill_bytes or 0) > TOLERATED_SPILL or binary.is_serialized
-            cycles = cost.expected(cost.as_assembled(work, binary), target)
-            emitted.append(_Weighed(cycles, planned, binary, is_starved))
-            emitted.sort(key=lambda each: (shuns_spills and each.is_starved, each.cycles))
-        relieved = with_more_registers(boxed, plan.schedule, options) if is_starved else None
-        relief = _rank(boxed, target, dataclasses.replace(options, schedule=relieved))[0][:1] if relieved else []
+        planned = waiting.pop(0).planned
+        relief = replanned(with_more_registers(boxed, planned.plan.schedule, options)) if assemble(planned) else []
         waiting, is_relief = relief + waiting, bool(relief)
     if not emitted:
         raise forcing.refusal(list(refusals.values())[-1:], options.schedule)
+    if (best := emitted[0]).binary and options.schedule.blocks_per_sm is None and not best.is_starved:
+        for squeezed in replanned(with_one_more_block(best.planned.plan.schedule, best.binary, target)):
+            assemble(squeezed.planned)
     binary = _described(emitted + waiting, refusals, options)
     binary.alternatives = alternatives(boxed, binary.candidates, options)
     return binary
@@ -86,7 +98,9 @@ def _plan_for_first(
     target, forced = targets[0], options.schedule
     boxed = kernel.clone()
     use_block_scaling(boxed, target.with_mma(forced.mma), forced.warps or options.num_warps)
+    drop_conversions(boxed, options.enable_fp_fusion)
     run_pass(recover_boxes, boxed)
+    run_pass(trim_padding, boxed)
     run_pass(relax_accumulations, boxed)
     run_pass(remove_idle_barriers, boxed)
     ranked, refusals = _rank(boxed, target, options)

@@ -15,6 +15,8 @@ FOR_HELD_A_IF_ASYNC = 192  # B and its addresses need none
 FOR_PREFETCHED_OPERANDS = 48
 FOR_OTHER_PREFETCHES = 16  # indices, scales and gates
 
+FOR_BATCHED_LOADS = 48
+
 # Work that runs beside a product
 FOR_SUMS_BESIDE_WORK = 96  # larger sums leave no room for any
 FOR_DELAYED_STORES = 32

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.analysis.axis_info import padded
 from tilewright.errors import InternalError, OutOfResources, ScheduleError
-from tilewright.gpu.ir.ops import CopyIn, CopyOut, Mma, Programs
+from tilewright.gpu.ir.ops import AllGather, CopyIn, CopyOut, Mma, Programs
 from tilewright.gpu.ir.plan import PRODUCER_WARPS, Columns, Plan, Resources, Role, is_scalar, multibuffers_of
 from tilewright.gpu.ir.storage import TENSOR_COLUMNS, TILE_ALIGNMENT, Buffer
 from tilewright.gpu.ir.verifier import verify_laid_out, verify_placed, verify_scheduled
@@ -22,6 +22,7 @@ from tilewright.gpu.layout.assignment import assign_layouts
 from tilewright.gpu.memory import multibuffering
 from tilewright.gpu.memory.allocation import align, allocate, allocate_within, place_in_turn
 from tilewright.gpu.memory.barriers import insert_barriers
+from tilewright.gpu.memory.compaction import compact_slots
 from tilewright.gpu.memory.proxies import fence_stored_operands, insert_proxy_fences
 from tilewright.gpu.memory.scratch import CONVERSION_ROOMS, plan_scratch
 from tilewright.gpu.schedule import resources
@@ -39,7 +40,9 @@ from tilewright.gpu.transform.cursors import add_cursors
 from tilewright.gpu.transform.divergence import branch_by_thread
 from tilewright.gpu.transform.dots import legalise_dots
 from tilewright.gpu.transform.idle_masks import skip_idle_masks
+from tilewright.gpu.transform.idle_warps import needs_fourth_group
 from tilewright.gpu.transform.invariant_loads import mark_invariant_loads
+from tilewright.gpu.transform.load_batches import batch_loads
 from tilewright.gpu.transform.loads import Loads
 from tilewright.gpu.transform.long_rows import chunk_long_rows
 from tilewright.gpu.transform.mma_warp import hand_to_mma_warp, place_sums
@@ -47,8 +50,11 @@ from tilewright.gpu.transform.operands import place_operands
 from tilewright.gpu.transform.pipelining import issue_order, mma_waits, overlap, prefetch, slicing, unrolling
 from tilewright.gpu.transform.row_sums import defer_row_sums
 from tilewright.gpu.transform.scales import combine_scales
+from tilewright.gpu.transform.split_rows import split_rows
 from tilewright.gpu.transform.tensor_memory import use_tensor_memory
 from tilewright.gpu.transform.transposition import transpose_dots
+from tilewright.gpu.transform.unit_axes import flatten_stored_matrices
+from tilewright.gpu.transform.unpacking import move_zero_points
 from tilewright.passes import is_verifying, run_pass
 from tilewright.passes.dead_code import remove_dead_code
 from tilewright.passes.hoist import hoist_invariants
@@ -135,9 +141,10 @@ def _check(draft: _Draft) -> None:
     draft.require(draft.threads <= target.max_threads, f"a block has at most {target.max_threads} threads")
     if draft.has_dots:
         draft.require(not schedule.chunk, "a kernel with dots does not run in chunks")
+        draft.require((schedule.cluster or 1) <= 2, "only pairs of blocks share the tiles of their dots")
     else:
         switches = schedule.warp_specialize, schedule.transpose, schedule.hold_a, schedule.overlap, schedule.tma_store
-        wants_dots = any(switches) or schedule.mma or schedule.mma_warp or schedule.cluster == 2
+        wants_dots = any(switches) or schedule.mma or schedule.mma_warp
         draft.require(not wants_dots, "that is for kernels with dots, and this has none")
         has_loops = any(isinstance(op, ir.For | ir.While) for op in draft.kernel.walk())
         draft.settle(
@@ -146,7 +153,9 @@ def _check(draft: _Draft) -> None:
     if schedule.warp_specialize:
         draft.require(target.warp_specialization, f"{target.name} has no TMA to feed a producer")
         draft.require(not draft.options.any_launch, "code for any launch has no tensor maps to feed a producer")
-        draft.require(draft.warps in resources.CONSUMER_WARPS, "a producer feeds one, two or four whole warpgroups")
+        draft.require(draft.warps in resources.CONSUMER_WARPS, "a producer feeds one to four whole warpgroups")
+    else:
+        draft.require(draft.warps == padded(draft.warps), "only a producer feeds three warpgroups")
     if schedule.order not in (None, "grid"):
         reason = obstacle_to_reordering(draft.kernel)
         draft.require(not reason, reason)
@@ -164,11 +173,27 @@ def _chunk_rows(draft: _Draft) -> None:
     _clean_up(draft.kernel)
 
 
+def _shares_rows(draft: _Draft) -> bool:
+    return not draft.has_dots and (draft.schedule.cluster or 1) > 1
+
+
+def _split_rows(draft: _Draft) -> None:
+    schedule = draft.schedule
+    draft.require(draft.target.multicast, f"{draft.target.name} has no clusters")
+    draft.require(not draft.options.any_launch, "code for any launch has one block for each program")
+    draft.require(not schedule.chunk and schedule.order in (None, "grid"), "a cluster holds one row, and all of it")
+    reason = split_rows(draft.kernel, schedule.cluster or 1)
+    draft.require(not reason, reason)
+    _clean_up(draft.kernel)
+
+
 def _prepare_dots(draft: _Draft) -> None:
     kernel, target, warps = draft.kernel, draft.target, draft.warps
     draft.settle(transpose=bool(draft.schedule.transpose) and transpose_dots(kernel, target, warps))
     if draft.options.enable_fp_fusion:
         combine_scales(kernel)
+    move_zero_points(kernel)
+    flatten_stored_matrices(kernel)
     skip_idle_masks(kernel, draft.threads)
     defer_row_sums(kernel, target, warps)
     legalise_dots(kernel, target, warps)
@@ -186,7 +211,9 @@ def _fetches_for_itself(draft: _Draft) -> bool:
 def _prefetch(draft: _Draft) -> None:
     kernel, schedule = draft.kernel, draft.schedule
     loads = Loads(kernel, schedule.loads)
-    depth = prefetch.pipeline_loops(loads, draft.target, draft.threads, draft.options.num_stages, schedule.stages)
+    fewest = 2 if draft.has_dots and draft.target.has_measured_costs else 1  # or the dots wait for every load
+    hint = max(draft.options.num_stages, fewest)
+    depth = prefetch.pipeline_loops(loads, draft.target, draft.threads, hint, schedule.stages)
     run_pass(simplify, kernel)
     run_pass(remove_dead_code, kernel)
     draft.settle(stages=depth, loads=loads.travels())
@@ -274,7 +301,7 @@ def _lay_out(draft: _Draft) -> None:
     kernel, target = draft.kernel, draft.target
     by_tma = tma_stores.choose_stores(kernel) if draft.producer and draft.schedule.tma_store is not False else []
     for role in draft.plan().roles:
-        assign_layouts(role.kernel, target, role.warps, by_tma)
+        assign_layouts(role.kernel, target, padded(role.warps), by_tma)
         prefetch.move_early_loads(role.kernel, target)
     if branch_by_thread(kernel):
         remove_dead_code(kernel)
@@ -294,7 +321,9 @@ def _place(draft: _Draft) -> None:
     if draft.producer:
         _share_with_producer(draft, draft.producer)
     else:
-        draft.resources = Resources(allocate_within(draft.kernel, draft.target, draft.warps, draft.limit))
+        end = allocate_within(draft.kernel, draft.target, draft.warps, draft.limit)
+        mailboxes = [op.mailbox for op in draft.kernel.walk() if isinstance(op, AllGather)]
+        draft.resources = Resources(place_in_turn(mailboxes, end))
         draft.settle(blocks_per_sm=draft.schedule.blocks_per_sm or 0)
     if draft.resources.shared_bytes > draft.limit:
         raise OutOfResources(draft.resources.shared_bytes, draft.limit, "shared memory", draft.kernel.span)
@@ -312,11 +341,14 @@ def _share_with_producer(draft: _Draft, producer: ir.Kernel) -> None:
     kernel, schedule, multibuffers = draft.kernel, draft.schedule, multibuffers_of(producer)
     is_deep_enough = schedule.stages != 1 or not any(each.in_loop for each in multibuffers)
     draft.require(is_deep_enough, "a producer needs at least two stages")
+    compact_slots([role.kernel for role in draft.plan().roles], draft.warps)
     of_sums = multibuffers_of(draft.mma_warp) if draft.mma_warp else []
     end = multibuffering.place_barriers([*multibuffers, *of_sums])
     for role in reversed(draft.plan().roles):
-        plan_scratch(role.kernel, draft.target, role.warps, CONVERSION_ROOMS[1])
+        plan_scratch(role.kernel, draft.target, padded(role.warps), CONVERSION_ROOMS[1])
         end = allocate(role.kernel, end, reuses_in_loops=False)
+    if draft.warps != padded(draft.warps) and (needy := needs_fourth_group(kernel)):
+        raise ScheduleError(f"the {needy.mnemonic} needs a power of two of warps", needy.span)
     own_staging = [op.staging for op in kernel.walk() if isinstance(op, CopyOut) and op.staging is not draft.staging]
     start = align(place_in_turn(own_staging, end), TILE_ALIGNMENT)
 
@@ -351,7 +383,7 @@ def _order_programs(draft: _Draft) -> None:
         if draft.differ_in_length and not is_alone:
             draft.kernel.remark(None, "order", "not persistent: programs differ in length", declined=True)
     schedule = draft.schedule
-    if schedule.order == "grid":
+    if schedule.order == "grid" and not _shares_rows(draft):
         return
     for role in draft.plan().roles:
         body = role.kernel.body
@@ -372,6 +404,8 @@ def _finish(draft: _Draft) -> None:
     mark_invariant_loads(draft.kernel)
     if draft.schedule.unroll != 1:
         unrolling.unroll_loops(draft.kernel)
+    if not draft.has_dots:
+        batch_loads(draft.kernel)
     for role in draft.plan().roles:
         add_cursors(role.kernel)
 
@@ -396,6 +430,7 @@ class Stage(NamedTuple):
 STAGES = (
     Stage("boxes", bool, _check),
     Stage("chunked", lambda draft: draft.schedule.chunk, _chunk_rows),
+    Stage("split", _shares_rows, _split_rows),
     Stage("dots", lambda draft: draft.has_dots, _prepare_dots),
     Stage("pipelined", _fetches_for_itself, _prefetch),
     Stage("specialized", lambda draft: draft.schedule.warp_specialize, _specialize_warps),

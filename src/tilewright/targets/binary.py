@@ -106,7 +106,7 @@ class Binary:
     cycles: float = 0  # as it predicted them, for each program
     tensor_maps: tuple[TensorMap, ...] = ()
     resident_blocks: int = 0  # per multiprocessor; 0 unless the kernel is persistent
-    cluster: int = 1  # blocks, of a persistent kernel
+    cluster: int = 1  # blocks. Unless the kernel is persistent, they all run one program
     spare_shared_bytes: int = 0  # added to `shared_bytes` if the launch has no more blocks than multiprocessors
     workspace_bytes: int = 0
     messages: tuple[Message, ...] = ()  # if there are any, the workspace is their log

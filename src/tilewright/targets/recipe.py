@@ -109,6 +109,9 @@ def write_recipe(binary: Binary) -> Recipe:
     if binary.resident_blocks:
         one = writer.constant(1)
         blocks = writer.persistent_blocks(binary.resident_blocks, binary.cluster), one, one
+    elif binary.cluster > 1:
+        blocks = writer.step(Fn.MULTIPLY, GRID_X, writer.constant(binary.cluster)), GRID_Y, GRID_Z
+        writer.step(Fn.REQUIRE, blocks[0], writer.constant(LARGEST_INT32))
     shared_bytes = writer.shared_bytes(binary, blocks)
     workspace_bytes = writer.constant(binary.workspace_bytes) if binary.workspace_bytes else None
     return Recipe(tuple(writer.cells), blocks, shared_bytes, maps, numbers, workspace_bytes)

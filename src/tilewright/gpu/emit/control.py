@@ -10,7 +10,7 @@ from tilewright import ir
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, plain, to_words
-from tilewright.gpu.ir.ops import Acquire, Mend, Product, Sync
+from tilewright.gpu.ir.ops import Acquire, Mend, PinLoads, Product, Sync
 from tilewright.ir import Value
 from tilewright.llvm.emitter import Reg
 
@@ -127,6 +127,11 @@ def _while(t: Threads, op: ir.While) -> None:
 @lowers(ir.Barrier, Sync)
 def _barrier(t: Threads, op: ir.Op) -> None:
     t.barrier()
+
+
+@lowers(PinLoads)
+def _pin_loads(t: Threads, op: PinLoads) -> None:
+    """Only a target that knows how lowers this."""
 
 
 @lowers(ir.GridDependency)

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright import ir
 from tilewright.analysis.floors import floor_of
 from tilewright.analysis.ranges import constant
+from tilewright.gpu.emit import fields
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
-from tilewright.gpu.emit.words import Part, join, parts
+from tilewright.gpu.emit.words import Part, Recipe, on_vectors, parts
 from tilewright.gpu.layout.algebra import Layout
-from tilewright.llvm.emitter import Reg, lanes_of
-from tilewright.llvm.floats import narrow_code
-
-Recipe = Callable[[Sequence[Reg]], Reg]  # from an element of each operand to one of the result
+from tilewright.llvm.emitter import Reg
 
 FEWEST_DIVIDENDS = 4  # in one thread, for a divisor to count as common to them
 
@@ -27,7 +25,7 @@ def _elementwise(t: Threads, op: ir.Elementwise) -> None:
         for register in layout.registers:
             if register & partner and register ^ partner in operands[0]:
                 pair = register ^ partner, register
-                both = apply([join(t.out, [tile[pair[0]], tile[pair[1]]]) for tile in operands])
+                both = apply(*([tile[each] for tile in operands] for each in pair))
                 result.update(zip(pair, parts(both), strict=True))
     repeats = _repeating_bits(t, op.result, layout)
     for register in layout.registers:
@@ -49,13 +47,9 @@ def _recipe(t: Threads, op: ir.Elementwise) -> tuple[Recipe, list[Tile]]:
             return lambda args: t.arithmetic.divide_by_normal(args[0], args[1], is_normal), operands
         case ir.Binary("min" | "max", a, b) if _is_needlessly_wide(t, a) and _is_needlessly_wide(t, b):
             return functools.partial(_in_one_word, t, op), operands
-        case ir.Cast(x) if _is_small_integer(t, op):
-            if isinstance(x.op, ir.Binary) and x.op.fn == "add" and x.dtype.bits >= 16:
-                added = int(constant(x.op.b) or 0)
-                if 0 < abs(added) < 1024:  # it joins the constant that the conversion adds
-                    return functools.partial(_small_integer_to_float, t, added, op), [t.tiles[x.op.a]]
-            return functools.partial(_small_integer_to_float, t, 0, op), operands
-    return functools.partial(t.arithmetic.apply, op), operands
+        case ir.Cast() if found := fields.recipe_for(t, op):
+            return found
+    return on_vectors(functools.partial(t.arithmetic.apply, op)), operands
 
 
 def _is_common(divisors: Tile) -> bool:
@@ -78,28 +72,6 @@ def _in_one_word(t: Threads, op: ir.Binary, args: Sequence[Reg]) -> Reg:
     return t.out.resize(t.arithmetic.binary(op.fn, ir.i32, *(t.out.resize(x, 32) for x in args)), 64, signed=True)
 
 
-def _is_small_integer(t: Threads, op: ir.Cast) -> bool:
-    if not op.x.dtype.is_int or op.to.bits != 16 or op.to not in t.arithmetic.native_floats or op.x.dtype.is_bool:
-        return False
-    low, high = t.axis_info.ranges.of(op.x)
-    return low >= -(1 << op.to.mantissa_bits) and high - min(low, 0) < 1 << op.to.mantissa_bits
-
-
-def _small_integer_to_float(t: Threads, added: int, op: ir.Cast, args: Sequence[Reg]) -> Reg:
-    """From 2**mantissa_bits on, a float's low bits count in ones. That is several times faster than converting."""
-    out, x, lowest = t.out, args[0], t.axis_info.ranges.of(op.x)[0]
-    start, lanes, low = 1 << op.to.mantissa_bits, lanes_of(x.type), min(lowest, 0)
-    bias = narrow_code(start, op.to) - low + added
-    # Never `add <2 x i16>`: ptxas 13.0 can lose the constant of the instruction that it becomes.
-    if lanes and lowest >= added:
-        shifted = out.bitcast(out.resize(x, 16), "i32") + bias * 0x10001
-    else:
-        halves = [out.resize(each, 16, op.x.dtype.is_signed) + bias for each in (parts(x) if lanes else [x])]
-        shifted = out.vector(halves) if lanes else halves[0]
-    biased = out.bitcast(shifted, t.arithmetic.type(op.to, lanes))
-    return out.arith("fsub", biased, t.arithmetic.constant(start - low, op.to, lanes))
-
-
 def _pairing(t: Threads, op: ir.Elementwise, layout: Layout, first: Tile) -> int:
     """The register bit along which `op` is better done two elements at a time, or zero."""
     if not t.arithmetic.pairs or not layout.register_mask:
@@ -109,7 +81,7 @@ def _pairing(t: Threads, op: ir.Elementwise, layout: Layout, first: Tile) -> int
         gains = (
             floats and op.rounding == "rtne" and (op.x.dtype.bits, op.to.bits) in ((32, 16), (32, 8), (8, 16), (8, 32))
         )
-        gains |= _is_small_integer(t, op)
+        gains |= op.to.bits == 16 and fields.is_by_bits(t, op)
     else:
         gains = isinstance(op, ir.Binary | ir.Fma) and op.result.element in (ir.f16, ir.bf16)
     if not gains:
@@ -123,4 +95,6 @@ def _pairing(t: Threads, op: ir.Elementwise, layout: Layout, first: Tile) -> int
                 and register.bit_count() == 1
             ):
                 return register
-    return layout.register_mask & -layout.register_mask
+    # Loads, stores and matrix instructions all want neighbours along the axis that the first lanes lie on.
+    neighbour = layout.axes.bits(layout.axes.axis_of(layout.lanes[0]))[0] if layout.lanes[0] else 0
+    return layout.register_mask & neighbour or layout.register_mask & -layout.register_mask

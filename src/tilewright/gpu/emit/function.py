@@ -20,6 +20,7 @@ from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.ir.ops import Programs
+from tilewright.gpu.layout.algebra import log2
 from tilewright.llvm.emitter import Reg
 
 SORTED_ROWS = 8  # of the grid: enough that the last long program starts early, and few enough to share the L2 cache
@@ -64,7 +65,9 @@ def _programs(t: Threads, op: Programs) -> None:
     if op.order == "persistent":
         _persist(t, op)
         return
-    if op.axis:  # it varies more slowly than x, so its long programs all start first
+    if op.order == "grid":
+        t.program_ids[0], t.program_counts[0] = (x[0] >> log2(op.cluster) for x in (t.program_ids, t.program_counts))
+    elif op.axis:  # it varies more slowly than x, so its long programs all start first
         t.program_ids[op.axis] = t.program_counts[op.axis] - 1 - t.program_ids[op.axis]
     else:
         t.program_ids[:2] = _longest_first(t)

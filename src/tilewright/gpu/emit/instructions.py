@@ -26,6 +26,13 @@ class GpuArithmetic(Arithmetic):
             return super().divide(fn, dtype, a, b)
         return a if b.number == 0 else self.out.arith(("s" if dtype.is_signed else "u") + fn, a, b)
 
+    def pick_bytes(self, a: Reg, b: Reg, selector: Reg) -> Reg:
+        """With `pairs`: each of four nibbles names one of the eight bytes of two words."""
+        raise NotImplementedError
+
+    def merge_bits(self, word: Reg, mask: Reg, others: Reg) -> Reg:
+        return word & mask | others
+
     def divide_by_common(self, a: Reg, b: Reg) -> Reg:
         """`a / b` in f32, where the same `b` divides many elements."""
         return self.binary("div", ir.f32, a, b)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tilewright import ir
-from tilewright.analysis.axis_info import analyse_axes
+from tilewright.analysis.axis_info import analyse_axes, padded
 from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.locations import Locations
 from tilewright.gpu.ir.ops import layout_of
@@ -43,7 +43,7 @@ class Threads:
         self.tiles: dict[Value, Tile] = {param: {0: reg} for param, reg in zip(role.kernel.params, params, strict=True)}
         self.true = self.out.const("i1", 1)
         self.lowerings = LOWERINGS | gpu.lowerings
-        self.scalar_layout = blocked((), gpu.target.lanes, role.warps)
+        self.scalar_layout = blocked((), gpu.target.lanes, padded(role.warps))
         self.used = set(role.kernel.body.uses())
 
     def run(self, block: ir.Block, args: Sequence[Tile] = ()) -> list[Tile]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.llvm.emitter import Emitter, Reg, bits_of, lanes_of, scalar_of, vector_of
+
+# Given the operands of one element it gives that element, and given those of two it gives a vector of both.
+Recipe = Callable[..., Reg]
 
 
 class Part(Reg):
@@ -36,6 +39,13 @@ def join(out: Emitter, elements: Sequence[Reg]) -> Reg:
     if whole and all(isinstance(x, Part) and x.whole is whole and x.at == at for at, x in enumerate(elements)):
         return whole
     return out.vector(elements)
+
+
+def on_vectors(apply: Callable[[Sequence[Reg]], Reg]) -> Recipe:
+    def recipe(first: Sequence[Reg], second: Sequence[Reg] = ()) -> Reg:
+        return apply([join(a.out, [a, b]) for a, b in zip(first, second, strict=True)] if second else first)
+
+    return recipe
 
 
 def to_words(out: Emitter, elements: Sequence[Reg]) -> list[Reg]:

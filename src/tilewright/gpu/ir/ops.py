@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tilewright import ir
-from tilewright.gpu.ir.storage import Area, Buffer, Multibuffer, View
+from tilewright.gpu.ir.storage import Area, Buffer, Mailbox, Multibuffer, View
 from tilewright.gpu.layout.algebra import Layout
 from tilewright.gpu.target import MmaAtom
 from tilewright.ir import Block, Effect, Op, Type, Value
@@ -22,6 +22,7 @@ class TmaPlan:
     map: TensorMap
     axes: tuple[int, int | None]  # the tile's contiguous axis, and that of its rows
     windows: tuple[bool, bool]  # for each: does the map hold the real extent?
+    row_map: TensorMap | None = None  # of single rows, for the rare load whose first rows are dead too
 
     @property
     def origin(self) -> int:
@@ -36,6 +37,7 @@ class TmaPlan:
 class Programs(Op):
     """Runs its body for each of this block's programs. Outside it, a block's one program is that of its own number.
 
+    "grid": one program, which all the blocks of a cluster run together.
     "longest_first": one program, of those that are left the highest along `axis`.
     "persistent": every so many programs, as many apart as there are blocks. A cluster takes neighbours.
     """
@@ -66,6 +68,41 @@ class Multiprocessors(Op):
 
     def result_types(self) -> Sequence[Type]:
         return [Type(ir.i32)]
+
+
+# ---- Between the blocks that share a program
+
+
+@op("cluster_rank")
+class ClusterRank(Op):
+    """This block's number within its cluster."""
+
+    def result_types(self) -> Sequence[Type]:
+        return [Type(ir.i32)]
+
+
+@op("join_cluster", Effect.WRITE)
+class JoinCluster(Op):
+    """Makes this block's mailboxes ready, and says so to the others."""
+
+    mailboxes: tuple[Mailbox, ...]
+
+
+@op("await_cluster", Effect.WRITE)
+class AwaitCluster(Op):
+    """Waits until every block of the cluster has joined."""
+
+
+@op("all_gather", Effect.WRITE)
+class AllGather(Op):
+    """For each of some scalars, a tile of what all the blocks have for it, in the order of their ranks."""
+
+    values: tuple[Value, ...]
+    ranks: int
+    mailbox: Mailbox
+
+    def result_types(self) -> Sequence[Type]:
+        return [Type(value.element, (self.ranks,)) for value in self.values]
 
 
 # ---- Tiles
@@ -344,6 +381,11 @@ def is_async_product(op: Op) -> bool:
 @op("proxy_fence", Effect.WRITE)
 class ProxyFence(Op):
     """Orders this thread's accesses to shared memory, and those that it has waited for, before asynchronous ones."""
+
+
+@op("pin_loads", Effect.WRITE)
+class PinLoads(Op):
+    """Asks the assembler to start the loads that come before this without waiting for any of them."""
 
 
 @op("mend")

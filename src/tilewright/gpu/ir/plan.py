@@ -100,7 +100,7 @@ class Plan:
 
     @property
     def is_clustered(self) -> bool:
-        return self.schedule.cluster == 2
+        return (self.schedule.cluster or 1) > 1
 
     @property
     def is_persistent(self) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.gpu.layout.algebra import axes_of
 from tilewright.gpu.layout.shared import Conversion, SharedLayout
 from tilewright.gpu.target import MmaAtom
-from tilewright.ir import Type
+from tilewright.ir import Element, Type
 from tilewright.ir.core import attribute
 
 TILE_ALIGNMENT = 1024  # the period of the widest swizzle
 TENSOR_LANES, TENSOR_COLUMNS = 128, 512  # of tensor memory, with 32 bits in each cell
 FEWEST_COLUMNS = 32
+MAILBOX_CELL = 8  # bytes
 
 
 @attribute("buffer")
@@ -54,6 +56,22 @@ class Multibuffer(Buffer):
     @property
     def greatest_depth(self) -> int:
         return self.depth + self.spare_depth
+
+
+@attribute("mailbox")
+@dataclasses.dataclass(eq=False)
+class Mailbox(Buffer):
+    """Where the blocks of a cluster leave one another some scalars, once. An mbarrier counts the bytes that arrive.
+
+    That comes first, and then each scalar has a row with a cell for each block.
+    """
+
+    expected: int = 0  # bytes
+
+    @classmethod
+    def holding(cls, elements: Sequence[Element], blocks: int) -> Mailbox:
+        sent = blocks * sum(max(element.size, 4) for element in elements)
+        return cls(MAILBOX_CELL * (1 + blocks * len(elements)), alignment=MAILBOX_CELL, expected=sent)
 
 
 @attribute("view", is_inline=True)

@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 
 from tilewright import ir
+from tilewright.analysis.axis_info import padded
 from tilewright.errors import InternalError
 from tilewright.gpu.ir import ops
 from tilewright.gpu.ir.plan import Plan, multibuffers_of
@@ -18,7 +19,7 @@ def verify_scheduled(kernel: ir.Kernel) -> None:
     for op in kernel.walk():
         op.require(not isinstance(op, ir.Dot), "it has no matrix instruction")
         for view in ops.views_of(op):
-            op.require(view.offset + view.layout.size <= view.buffer.slot_bytes, "a view leaves its slot")
+            op.require(view.offset + view.layout.unpadded_size <= view.buffer.slot_bytes, "a view leaves its slot")
         unfinished = [x for x in op.operands if isinstance(x.op, ops.Mma) and x.op.is_async]
         is_continued = isinstance(op, ops.Mma) and op.is_async and unfinished == [op.acc]
         op.require(not unfinished or is_continued or isinstance(op, ops.MmaWait), "an operand is not waited for")
@@ -34,7 +35,9 @@ def verify_laid_out(kernel: ir.Kernel, threads: int) -> None:
     for block in kernel.blocks():
         for value in block.defined():
             layout = value.layout
-            if value.shape and (not layout or layout.shape != value.shape or len(layout.threads) != log2(threads)):
+            if value.shape and (
+                not layout or layout.shape != value.shape or len(layout.threads) != log2(padded(threads))
+            ):
                 raise InternalError(f"{value} has the layout {layout}", value.op.span if value.op else None)
     for op in kernel.walk():
         if isinstance(op, ir.Elementwise | ir.Atomic | ir.AtomicCas | ops.Mend):

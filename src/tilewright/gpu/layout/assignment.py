@@ -121,8 +121,8 @@ class _Assignment:
         self.widest_stored: dict[ir.Shape, int] = defaultdict(int)
         self.by_rows = False
         for op in kernel.walk():
-            if isinstance(op, ir.BoxStore):
-                self.widest_stored[op.shape] = max(self.widest_stored[op.shape], op.value.dtype.size)
+            if isinstance(op, ir.BoxStore | ir.Atomic):
+                self.widest_stored[op.value.shape] = max(self.widest_stored[op.value.shape], op.value.dtype.size)
             self.by_rows |= isinstance(op, Mma) and op.a is not None
             self.by_rows |= isinstance(op, TensorStore) and op.is_operand
         # A tile that must settle without an opinion, such as a carried count, does best to follow the loads.
@@ -153,7 +153,9 @@ class _Assignment:
 
     def coalesced(self, box: ir.BoxAccess) -> Preference:
         axis = self.axis_info.contiguous_axis(box)
-        if axis is None and (axis := closest_axis(box)) is not None:
+        if axis is None and (axis := closest_axis(box)) is None:
+            axis = self.least_aligned_axis(box)
+        if axis is not None and self.axis_info.contiguity(box, axis) == 1:
             return Preference(False, COALESCED, self.blocked(box.shape, axis, run=1))
         if axis is None:
             return Preference(False, ARBITRARY, self.blocked(box.shape, run=1))
@@ -161,6 +163,11 @@ class _Assignment:
         widest = WIDEST // max(box.pointer.pointee.size, self.widest_stored[box.shape])
         in_sector = axes_of(box.shape).bits(axis)[: log2(SECTOR // box.pointer.pointee.size)]
         return Preference(False, COALESCED, self.blocked(box.shape, axis, min(run, widest)), sum(in_sector))
+
+    def least_aligned_axis(self, box: ir.BoxAccess) -> int | None:
+        """An outer stride is a multiple of an inner one, so of 9 and 1152 the first is not known to divide by 16."""
+        divisors = {axis: self.axis_info.divisor(stride) for axis, stride in enumerate(box.strides) if stride}
+        return min(divisors, key=divisors.__getitem__) if len(set(divisors.values())) > 1 else None
 
     def is_broadcast(self, load: ir.BoxLoad) -> bool:
         """Does it repeat a few elements many times? Then it is cheap in any layout."""
@@ -305,12 +312,21 @@ class _Assignment:
             return self.home(value)
         if found is None or (not found.pinned and _suits(demanded, found)):
             return demanded
+        if found.pinned and self.updates_memory(value.op, demanded):
+            return demanded
         if found.pinned or not isinstance(value.op, ir.Elementwise):
             return found.layout
         if (value, demanded) not in self.weighed:  # once, since `rebuild` replaces the operands
             is_cheaper = self.traffic_behind(value, demanded) < self.traffic_after(value)
             self.weighed[value, demanded] = demanded if is_cheaper else found.layout
         return self.weighed[value, demanded]
+
+    def updates_memory(self, op: ir.Op | None, demanded: Layout) -> bool:
+        """Is a tile combined with a load that suits `demanded`? Converting that tile costs what the result would."""
+        if not isinstance(op, ir.Binary) or len(self.demands[op.result]) > 1:
+            return False
+        loads = [self.leaning(x) for x in op.operands if isinstance(x.op, ir.BoxLoad)]
+        return any(found and found.in_sector and _suits(demanded, found) for found in loads)
 
     def traffic(self, value: Value, layout: Layout, depth: int) -> int:
         """The fewest words, for each element, that go through shared memory for `value` to be had in `layout`."""

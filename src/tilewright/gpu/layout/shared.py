@@ -38,6 +38,15 @@ class SharedLayout:
         return 1 << max(self.bases, default=self.unit - 1).bit_length()
 
     @property
+    def unpadded_size(self) -> int:
+        """Up to the end of the last 64 rows and columns that hold an element."""
+        axes = axes_of(self.shape)
+        last = axes.index(
+            *(min(extent - 1 | 63, whole - 1) for extent, whole in zip(self.shape, axes.extents, strict=True))
+        )
+        return min((self.offset(last) | BANK_ROW - 1) + 1, self.size)
+
+    @property
     def has_gaps(self) -> bool:
         return self.size > axes_of(self.shape).size * self.unit
 

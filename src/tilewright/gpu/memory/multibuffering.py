@@ -9,6 +9,7 @@ from tilewright.gpu.ir.storage import Buffer, Multibuffer
 from tilewright.gpu.memory.allocation import place_in_turn
 
 DEEPEST = 8
+USUAL_DEPTH = 4  # of a matmul's one multibuffer: worth more than staging all of the result at once
 BARRIER_BYTES = 2 * 8 * DEEPEST  # of one multibuffer
 RESERVED = 1024  # bytes that the system takes for each resident block
 
@@ -60,7 +61,8 @@ def choose_depths(demand: Demand, room: int, blocks: int, is_lone_group: bool, i
     enough = 2 if blocks == 1 or is_forced else asked
     if is_lone_group and (blocks == 2 or fewest == 2):
         enough = min(fewest, enough)
-    for before_stores in dict.fromkeys((asked, demand.forced or asked)):
+    usual = max(asked, min(USUAL_DEPTH, deepest)) if demand.inner_count == 1 else asked
+    for before_stores in dict.fromkeys((usual, demand.forced or usual)):
         by_worth = (
             ("inner", fewest),
             ("staging", min(demand.pieces, 2)),

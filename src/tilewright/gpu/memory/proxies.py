@@ -66,8 +66,8 @@ def _async_operands(block: ir.Block) -> list[View]:
 def _overlaps(view: View, others: list[View]) -> bool:
     return any(
         other.buffer is view.buffer
-        and other.offset < view.offset + view.layout.size
-        and view.offset < other.offset + other.layout.size
+        and other.offset < view.offset + view.layout.unpadded_size
+        and view.offset < other.offset + other.layout.unpadded_size
         for other in others
     )
 

@@ -10,20 +10,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir
+from tilewright.analysis.axis_info import analyse_axes, padded
 from tilewright.analysis.ranges import constant
 from tilewright.gpu.ir.plan import PRODUCER_WARPS
-from tilewright.gpu.schedule import order, resources
+from tilewright.gpu.memory.allocation import align
+from tilewright.gpu.memory.multibuffering import share_of
+from tilewright.gpu.schedule import cost, order, resources
 from tilewright.gpu.target import GpuTarget
 from tilewright.gpu.transform.loads import Loads
 from tilewright.gpu.transform.long_rows import usual_chunk
 from tilewright.gpu.transform.pipelining.prefetch import DEEPEST
 from tilewright.gpu.transform.transposition import dots_to_transpose
 from tilewright.schedule import Schedule
-from tilewright.targets.binary import Options
+from tilewright.targets.binary import Binary, Options
 
 Candidate = tuple[Schedule, ...]
 
 STREAMING = (4, True), (2, True), (3, False)  # stages, and whether tiles are copied or only asked into L2
+PART_OF_ROW, LARGEST_CLUSTER, MOST_IN_CLUSTER = 8192, 8, 1 << 18  # elements of a block; blocks; elements
+FEW_WARPS = 12  # on an SM
+NEARLY_ANOTHER_BLOCK, NEARLY_TWO_BLOCKS = 1.2, 1.45  # registers taken, over those that it would leave each thread
 CHUNKED_THREADS, CHUNKED_BLOCKS = 512, 2  # two blocks overlap each other's passes, and can each keep a row of 100 KiB
 
 
@@ -51,13 +57,26 @@ def with_more_registers(kernel: ir.Kernel, starved: Schedule, options: Options) 
     return starved.outline() | relief | forced
 
 
+def with_one_more_block(tight: Schedule, binary: Binary, target: GpuTarget) -> Schedule | None:
+    """The assembler takes what registers it likes. Where they leave an SM with few warps, it often does with less."""
+    if tight.blocks_per_sm or tight.order == "persistent" or not binary.registers or not target.has_measured_costs:
+        return None
+    warps = binary.threads // target.lanes
+    blocks = target.registers // (binary.threads * align(binary.registers, cost.REGISTER_GRANULE))
+    more = next(n for n in itertools.count(blocks + 1) if n * warps % cost.SCHEDULERS == 0)
+    has_room = binary.shared_bytes <= share_of(target.shared_bytes, more)
+    excess = binary.registers * binary.threads * more / target.registers
+    is_close = excess <= (NEARLY_TWO_BLOCKS if blocks == 1 else NEARLY_ANOTHER_BLOCK)
+    return tight | Schedule(blocks_per_sm=more) if blocks * warps <= FEW_WARPS and has_room and is_close else None
+
+
 def alternatives(kernel: ir.Kernel, ranked: Sequence[Schedule], options: Options) -> tuple[Schedule, ...]:
     """What a search might try besides the best candidate: the others, and small changes to it, in turn."""
     best = ranked[0]
     assert best.warps is not None and best.blocks_per_sm is not None
     changes: list[dict[str, Any]] = []
     if not order.has_fixed_warps(kernel, options):
-        changes += [{"warps": warps} for warps in (best.warps * 2, best.warps // 2) if 0 < warps <= 32]
+        changes += [{"warps": warps} for warps in (padded(best.warps + 1), padded(best.warps) // 2) if 0 < warps <= 32]
     if best.warp_specialize:
         changes += [{"blocks_per_sm": blocks} for blocks in (best.blocks_per_sm + 1, best.blocks_per_sm - 1) if blocks]
         changes += [{"order": "grid"}, {"order": "persistent"}, {"overlap": False}, {"tma_store": False}]
@@ -102,11 +121,25 @@ def _for_long_rows(kernel: ir.Kernel, target: GpuTarget, options: Options, whole
     chunked = Schedule(warps=CHUNKED_THREADS // target.lanes, chunk=usual_chunk(kernel), blocks_per_sm=CHUNKED_BLOCKS)
     # A tile that takes all of an SM's registers by itself is held whole only as a last resort.
     if resources.largest_tile(kernel) >= target.registers and options.schedule.chunk != 0:
-        return [(chunked, whole)]
+        found: list[Candidate] = [(chunked, whole)]
     # A kernel that loops over such tiles reads them twice, and with two blocks on each SM they would not stay in L2.
-    if any(isinstance(op, ir.For) for op in kernel.walk()) and not options.schedule.chunk:
+    elif any(isinstance(op, ir.For) for op in kernel.walk()) and not options.schedule.chunk:
         return [(whole, chunked)]
-    return [(chunked,), (whole,)]
+    else:
+        found = [(chunked,), (whole,)]
+    return _in_clusters(kernel, target, options) + found
+
+
+def _in_clusters(kernel: ir.Kernel, target: GpuTarget, options: Options) -> list[Candidate]:
+    """Only chunks can find the aligned part of a row that starts anywhere."""
+    extent, axis_info = resources.largest_tile(kernel), analyse_axes(kernel)
+    rows = [op for op in kernel.walk() if isinstance(op, ir.BoxAccess) and extent in op.shape]
+    is_aligned = all(axis_info.aligned_group(row, row.shape.index(extent)) > 1 for row in rows)
+    if not target.multicast or options.any_launch or not is_aligned or extent > MOST_IN_CLUSTER:
+        return []
+    blocks = options.schedule.cluster or min(extent // PART_OF_ROW, LARGEST_CLUSTER)
+    warps = max(extent // (blocks * resources.MOST_ELEMENTS * target.lanes), 8)
+    return [(Schedule(warps=warps, cluster=blocks),)] * (blocks > 1)
 
 
 def _pipelined(kernel: ir.Kernel, target: GpuTarget) -> list[Schedule]:
@@ -140,6 +173,7 @@ def _with_dots(kernel: ir.Kernel, target: GpuTarget, options: Options, asked: in
         consumers = counts if is_fixed or is_small else [max(warps, PRODUCER_WARPS)]
         consumers = [each for each in consumers if each >= PRODUCER_WARPS]
         consumers = consumers or [warps if is_fixed else PRODUCER_WARPS] * bool(options.schedule.warp_specialize)
+        consumers += [3 * PRODUCER_WARPS] * (not is_fixed and not is_small and _has_192_rows(kernel))
         specialized = [Schedule(warps=each, transpose=transpose) for each in consumers for transpose in orientations]
 
     plain = [Schedule(warps=each, transpose=transpose) for each in counts for transpose in orientations]
@@ -149,11 +183,15 @@ def _with_dots(kernel: ir.Kernel, target: GpuTarget, options: Options, asked: in
     found += [_self_fetching(kernel, outline, lean, options.num_stages) for outline in dict.fromkeys(plain)]
     if target.has_measured_costs and _has_loops(kernel):
         usual = found[len(specialized)][0]
-        if options.num_stages == 2:  # with a stage to spare, copies start after the products do
+        if options.num_stages == 2:  # with a third stage, copies start after the products do
             found.append((usual | Schedule(stages=3),))
         elif options.num_stages > 2 and is_small:  # shared memory is what limits such blocks
             found.append((usual | Schedule(warps=counts[-1], stages=2),))
     return found
+
+
+def _has_192_rows(kernel: ir.Kernel) -> bool:
+    return any(128 < op.acc.shape[0] <= 192 for op in kernel.walk() if isinstance(op, ir.Dot))
 
 
 def _has_loops(kernel: ir.Kernel) -> bool:
@@ -170,7 +208,7 @@ def _specialized(kernel: ir.Kernel, target: GpuTarget, outline: Schedule, lean: 
     program_order = order.natural_order(kernel, may_persist=True)
     schedule = outline | Schedule(warp_specialize=True, order=program_order)
     # One warpgroup would hold A at the cost of a second block on its SM, and four have no room.
-    if target.async_from_registers and outline.warps == 2 * PRODUCER_WARPS:
+    if target.async_from_registers and outline.warps in (2 * PRODUCER_WARPS, 3 * PRODUCER_WARPS):
         return schedule | Schedule(hold_a=True), schedule, schedule | lean
     return schedule, schedule | lean
 

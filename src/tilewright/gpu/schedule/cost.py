@@ -9,6 +9,7 @@ A 32x32x32 matmul is all latency, so twelve small blocks beat four that each hav
 block fits either way, and the producer takes the waits out of its latency.
 
 A schedule serves every grid, and a small grid cannot fill an SM. So plans are compared over a small and a large one.
+A grid's last wave of blocks is a small grid too.
 """
 
 from __future__ import annotations
@@ -43,8 +44,14 @@ def expected(work: Work, target: GpuTarget) -> float:
 
 def predict(work: Work, target: GpuTarget, programs: float = math.inf) -> float:
     """`programs` are for each SM."""
-    total = soft_maximum(target.costs, *bounds(work, target, programs).values())
-    return total * target.costs.self_fetching if work.wgmma and not work.has_producer else total
+    costs, limits = target.costs, bounds(work, target, programs)
+    total = soft_maximum(costs, *limits.values())
+    blocks, resident = max(programs * work.blocks_per_program, 1), _resident_blocks(work, target)
+    if resident < blocks < math.inf:
+        rest = blocks % resident  # too few to hide each other's latency
+        last_wave = soft_maximum(costs, *bounds(work, target, rest / work.blocks_per_program).values())
+        total += costs.last_wave * (last_wave - total) * rest / blocks
+    return total * costs.self_fetching if work.wgmma and not work.has_producer else total
 
 
 def bounds(work: Work, target: GpuTarget, programs: float = math.inf) -> dict[str, float]:
@@ -55,17 +62,20 @@ def bounds(work: Work, target: GpuTarget, programs: float = math.inf) -> dict[st
     if work.is_serialized:
         products *= costs.serialization
     latency = _latency(work, costs, max(issue, costs.dependent_instruction * instructions), products)
-    at_work = min(_resident_blocks(work, target), max(programs, 1))
-    return {
+    parts = work.blocks_per_program
+    at_work = min(_resident_blocks(work, target), max(programs * parts, 1))
+    own_bytes = work.own_bytes / parts
+    of_a_block = {
         "latency": latency / at_work,
         "instruction issue": issue,
         "special functions": costs.special_function * work.special_functions * work.warps,
         "tensor cores": products,
         "shared memory": costs.shared_byte * work.shared_traffic,
         "the L2 cache": costs.l2_byte * work.global_traffic,
-        "global memory": costs.memory_byte * work.own_bytes * (costs.fresh_operands if work.has_dots else 1),
+        "global memory": costs.memory_byte * own_bytes * (costs.fresh_operands if work.has_dots else 1),
         "starting blocks": 0 if work.is_persistent else costs.block_start * (1 + work.exits),
     }
+    return {limit: cycles * parts for limit, cycles in of_a_block.items()}
 
 
 def _resident_blocks(work: Work, target: GpuTarget) -> float:

@@ -20,7 +20,7 @@ def agreeing(candidates: list[Candidate], forced: Schedule) -> list[Candidate]:
 
 
 def _distance(schedule: Schedule, forced: Schedule) -> int:
-    own = (Schedule(chunk=0) | schedule).given()
+    own = (Schedule(chunk=0, cluster=1) | schedule).given()
     return sum(name != "order" and own.get(name, wanted) != wanted for name, wanted in forced.given().items())
 
 

@@ -11,7 +11,7 @@ from tilewright.gpu.ir.plan import PRODUCER_WARPS, Occupancy
 from tilewright.gpu.target import GpuTarget
 from tilewright.gpu.transform.dots import NARROWEST_SPLIT, choose_atom
 
-CONSUMER_WARPS = (4, 8, 16)
+CONSUMER_WARPS = (4, 8, 12, 16)
 MOST_BLOCKS = 4  # with a producer, on one SM
 SCRATCH_BESIDE_ROWS = 1024  # bytes that a kernel in chunks needs besides the rows that it keeps
 LEAN_PRODUCER = 24  # registers: the fewest that a warp may keep

@@ -10,6 +10,7 @@ from tilewright import ir
 from tilewright.analysis.axis_info import AxisInfoAnalysis, analyse_axes
 from tilewright.analysis.iterations import most_iterations
 from tilewright.analysis.ranges import Ranges, constant
+from tilewright.analysis.sources import common_values
 from tilewright.gpu.schedule.order import loops_dealt_out
 
 UNKNOWN_ITERATIONS = 16  # taken for a loop whose bounds say nothing
@@ -27,7 +28,7 @@ class Traits(NamedTuple):
 
 
 def traits_of(kernel: ir.Kernel) -> Traits:
-    axis_info, common = analyse_axes(kernel), _common_values(kernel)
+    axis_info, common = analyse_axes(kernel), common_values(kernel)
     own_bytes = iterations = 0.0
     for op, times in _with_counts(kernel.body, 1, axis_info.ranges):
         if isinstance(op, ir.BoxAccess) and op.pointer not in common:
@@ -59,15 +60,6 @@ def _with_counts(block: ir.Block, times: float, ranges: Ranges) -> Iterator[tupl
         yield op, times
         for inner in op.blocks:
             yield from _with_counts(inner, times * runs_of(op, ranges), ranges)
-
-
-def _common_values(kernel: ir.Kernel) -> set[ir.Value]:
-    """Those that are the same in every program and iteration."""
-    found = set(kernel.params)
-    for op in kernel.walk():
-        if not op.blocks and not isinstance(op, ir.ProgramId) and found.issuperset(op.operands):
-            found.update(op.results)
-    return found
 
 
 def _distinct_bytes(box: ir.BoxAccess, axis_info: AxisInfoAnalysis) -> float:

@@ -20,7 +20,7 @@ from tilewright.gpu.schedule.traits import runs_of
 
 SHARED_RUN = 4  # elements in a usual access to shared memory
 _FREE = ir.Broadcast, ir.Reshape, ir.Permute, ir.Const, ir.Hint, ir.Bitcast
-_MEETINGS = ops.Sync, ops.Wait, ops.AwaitCopies, ops.MmaWait, ops.ProxyFence, ir.Barrier
+_MEETINGS = ops.Sync, ops.Wait, ops.AwaitCopies, ops.MmaWait, ops.ProxyFence, ops.AllGather, ir.Barrier
 
 
 @dataclasses.dataclass
@@ -34,6 +34,7 @@ class Work:
     is_persistent: bool
     is_overlapped: bool
     blocks_per_sm: int  # if the schedule says
+    blocks_per_program: int = 1  # the counts are those of one block
     tensor_columns: int = 0
     spill_bytes: int = 0
     is_serialized: bool = False
@@ -85,6 +86,7 @@ def count_work(plan: Plan) -> Work:
         is_persistent=plan.is_persistent,
         is_overlapped=bool(schedule.overlap or schedule.mma_warp),
         blocks_per_sm=schedule.blocks_per_sm or 0,
+        blocks_per_program=1 if plan.is_persistent else schedule.cluster or 1,
         tensor_columns=plan.resources.columns.total,
     )
     if plan.producer:

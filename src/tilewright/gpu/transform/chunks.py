@@ -47,6 +47,41 @@ class _Chunk(NamedTuple):
     in_last_pass: bool
 
 
+def longest_tile(kernel: ir.Kernel) -> Value | None:
+    return max((result for op in kernel.walk() for result in op.results), key=lambda x: x.type.numel, default=None)
+
+
+def _cut(shape: ir.Shape, extent: int, length: int) -> ir.Shape:
+    return tuple(length if each == extent else each for each in shape)
+
+
+def cut_down(op: ir.Op, extent: int, length: int) -> None:
+    """Makes the op's long axis shorter."""
+    if isinstance(op, ir.Broadcast | ir.Reshape | ir.InlineAsm):
+        op.shape = _cut(op.shape, extent, length)
+    elif isinstance(op, ir.Const | ir.ExternCall):
+        op.type = ir.Type(op.type.element, _cut(op.type.shape, extent, length))
+    for result in op.results:
+        result.type = ir.Type(result.element, _cut(result.shape, extent, length))
+
+
+def narrow_box(
+    build: Builder, box: ir.BoxAccess, axis: int, start: Value, length: int, is_inside: bool = False
+) -> None:
+    """Leaves `length` elements from `start` on. Unless they are known to be inside its bounds, it keeps those."""
+    if stride := box.strides[axis]:
+        distance = build.binary("mul", build.cast(start, ir.i64), stride)
+        box.pointer = build(ir.AddPtr(box.pointer, build.broadcast(distance, box.pointer.shape)))
+
+    def moved(bounds: tuple[Value | None, ...]) -> tuple[Value | None, ...]:
+        bound = None if is_inside else bounds[axis]
+        if bound:
+            bound = build.binary("min", build.binary("max", build.binary("sub", bound, start), 0), length)
+        return (*bounds[:axis], bound, *bounds[axis + 1 :])
+
+    box.lower, box.upper, box.shape = moved(box.lower), moved(box.upper), ir.with_extent(box.shape, axis, length)
+
+
 class Chunker:
     def __init__(self, kernel: ir.Kernel, extent: int, length: int) -> None:
         self.extent, self.length = extent, length  # of the long axis, and of a chunk
@@ -59,7 +94,7 @@ class Chunker:
         return not box.pointer.shape and math.prod(box.shape) == self.extent and 1 in map(constant, box.strides)
 
     def cut_to(self, length: int, shape: ir.Shape) -> ir.Shape:
-        return tuple(length if extent == self.extent else extent for extent in shape)
+        return _cut(shape, self.extent, length)
 
     def keep(self, loads: list[ir.BoxLoad], room: int) -> None:
         layouts = {
@@ -170,10 +205,7 @@ class Chunker:
         return following
 
     def shortened(self, build: Builder, op: ir.Op, length: int) -> Value:
-        if isinstance(op, ir.Broadcast | ir.Reshape):
-            op.shape = self.cut_to(length, op.shape)
-        elif isinstance(op, ir.Const):
-            op.type = ir.Type(op.type.element, self.cut_to(length, op.type.shape))
+        cut_down(op, self.extent, length)
         return op.x if isinstance(op, ir.Hint) else build(op)
 
     def move_box(self, build: Builder, box: ir.BoxLoad | ir.BoxStore, chunk: _Chunk, is_aligned: bool) -> None:
@@ -181,19 +213,14 @@ class Chunker:
         if chunk.in_last_pass and not (box.evict or box.cache or box.pointer in self.params):
             box.cache = "cs"
         axis = box.shape.index(self.extent)
-        if stride := box.strides[axis]:
-            distance = build.binary("mul", build.cast(chunk.start, ir.i64), stride)
-            box.pointer = build(ir.AddPtr(box.pointer, build.broadcast(distance, box.pointer.shape)))
+
+        def explicit(bounds: tuple[Value | None, ...], end: int) -> tuple[Value | None, ...]:
+            return (*bounds[:axis], bounds[axis] or build.const(end, ir.i32), *bounds[axis + 1 :])
+
+        box.lower, box.upper = explicit(box.lower, 0), explicit(box.upper, self.extent)  # a chunk may pass both ends
+        narrow_box(build, box, axis, chunk.start, self.length, is_inside=not chunk.at_edge)
         if is_aligned:
             box.pointer = build(ir.Hint(box.pointer, "multiple_of", (WIDEST,)))
-
-        def moved(bounds: tuple[Value | None, ...], default: int) -> tuple[Value | None, ...]:
-            bound = build.binary("sub", bounds[axis] or build.const(default, ir.i32), chunk.start)
-            bound = build.binary("min", build.binary("max", bound, 0), self.length)
-            return (*bounds[:axis], bound if chunk.at_edge else None, *bounds[axis + 1 :])
-
-        box.lower, box.upper = moved(box.lower, 0), moved(box.upper, self.extent)
-        box.shape = self.cut_to(self.length, box.shape)
 
     def load_kept(self, build: Builder, original: ir.BoxLoad, load: ir.Op, chunk: _Chunk) -> Value:
         view, filled, then, otherwise = self.kept[original], self.filled.get(original), ir.Block(), ir.Block()

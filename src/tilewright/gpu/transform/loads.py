@@ -96,10 +96,10 @@ class Loads:
             if not self.moves(load) or self.obstacle_to_knowing_address(load, loop):
                 return "direct"
             axis, unit = self.axis_info.contiguous_axis(load), load.result.element.size
-            if load.result.type.numel * unit < SMALLEST_STREAMED:
-                return "registers"
             if may_copy and not self.obstacle(load, loop) and isinstance(self.stage(load, by_tma=False), Staged):
                 return "cp.async"
+            if load.result.type.numel * unit < SMALLEST_STREAMED:
+                return "registers"
             return "l2" if axis is not None and self.axis_info.contiguity(load, axis) * unit >= SECTOR else "direct"
 
         return tuple(map(wish, self.wishes))
@@ -185,7 +185,9 @@ def start_copy(build: Builder, staged: Staged, load: ir.BoxLoad, slot: Value, vi
     copy.span = load.span
     if staged.tma:
         copy.tma, copy.starts = staged.tma, tma_coordinates(build, load, staged.tma, params)
-        copy.lower = copy.upper = (None,) * len(load.shape)
+        copy.upper = (None,) * len(load.shape)
+        tested = staged.tma.axes[1] if staged.tma.row_map else None
+        copy.lower = tuple(bound if axis == tested else None for axis, bound in enumerate(load.lower))
     build.emit(copy)
 
 

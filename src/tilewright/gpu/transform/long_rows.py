@@ -14,7 +14,7 @@ from tilewright.analysis.effects import Aliasing
 from tilewright.analysis.identities import identity_of
 from tilewright.analysis.overlap import Overlap
 from tilewright.gpu.ir.ops import Multiprocessors, Touch
-from tilewright.gpu.transform.chunks import Chunker, Sink
+from tilewright.gpu.transform.chunks import Chunker, Sink, longest_tile
 from tilewright.ir import Builder, Effect, Value
 from tilewright.passes.dead_code import live_ops
 from tilewright.passes.rewriter import Rewriter
@@ -23,12 +23,8 @@ CHUNK_ELEMENTS = 8192
 RESIDENT_BLOCKS = 2
 
 
-def _longest(kernel: ir.Kernel) -> Value | None:
-    return max((result for op in kernel.walk() for result in op.results), key=lambda x: x.type.numel, default=None)
-
-
 def usual_chunk(kernel: ir.Kernel) -> int:
-    largest = _longest(kernel)
+    largest = longest_tile(kernel)
     assert largest is not None
     return 1 << max(CHUNK_ELEMENTS * max(largest.shape) // largest.type.numel, 2).bit_length() - 1
 
@@ -38,7 +34,7 @@ def chunk_long_rows(kernel: ir.Kernel, chunk: int, room: int) -> str | None:
 
     Rows that several passes need may take `room` bytes of shared memory.
     """
-    largest = _longest(kernel)
+    largest = longest_tile(kernel)
     if largest is None or max(largest.shape, default=1) <= chunk:
         return f"no tile is longer than {chunk}"
     _flatten_branches(kernel, max(largest.shape))

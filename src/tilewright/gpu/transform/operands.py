@@ -11,6 +11,7 @@ from tilewright.gpu.ir.ops import Mma, ScaledDot, SharedLoad, SharedStore, views
 from tilewright.gpu.ir.storage import Buffer, View
 from tilewright.gpu.layout.rearranging import to_source
 from tilewright.gpu.layout.shared import SharedLayout, swizzled, swizzled_with_gaps
+from tilewright.gpu.samples import closest_axis
 from tilewright.gpu.target import GpuTarget, MmaAtom
 from tilewright.gpu.transform.dots import choose_atom, reading_along
 from tilewright.ir import Value
@@ -159,7 +160,9 @@ def contiguous_axis(value: Value) -> int:
     while isinstance(op, ir.Elementwise):
         op = next((x.op for x in op.operands if not isinstance(x.op, ir.Broadcast | ir.Const)), None)
     if isinstance(op, ir.BoxLoad):
-        return max((axis for axis, stride in enumerate(op.strides) if constant(stride) == 1), default=last)
+        dense = [axis for axis, stride in enumerate(op.strides) if constant(stride) == 1]
+        axis = dense[-1] if dense else closest_axis(op)
+        return last if axis is None else axis
     if isinstance(op, ir.Permute):
         return op.order.index(contiguous_axis(op.x))
     return op.view.layout.inner_axis if isinstance(op, SharedLoad) else last

@@ -11,7 +11,8 @@ and bounds that differ by program and by iteration. So we describe all of memory
 To leave only the first r rows live, start the box at row R - r: the rest fall off the edge. `low` and `high` are chosen
 to put the box's first element back where it belongs. R is usually the tile's own extent. If an axis has a lower bound
 too, or columns end at less than a multiple of 16 bytes, the map needs the real extent (a *window*), which the launcher
-must then be able to work out from the arguments.
+must then be able to work out from the arguments. Where it cannot, as with a descriptor of a ragged batch, a lower bound
+on the rows is tested at run time. It is nearly always zero, and otherwise the tile goes a row at a time.
 
 The map starts at one of the kernel's arguments, and not at zero, because TMA reads the map's first bytes when a
 load lies wholly outside it (seen on Hopper).
@@ -19,6 +20,7 @@ load lies wholly outside it (seen on Hopper).
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 
@@ -30,6 +32,7 @@ from tilewright.analysis.overlap import unclamped
 from tilewright.analysis.polynomial import OffsetPolynomials, Polynomial, Polynomials
 from tilewright.analysis.ranges import constant
 from tilewright.gpu.ir.ops import TmaPlan
+from tilewright.gpu.layout.shared import BANK_ROW
 from tilewright.ir import Builder, Value
 from tilewright.passes.dead_code import live_ops
 from tilewright.targets.binary import MOST_TENSOR_MAPS, HostNumber, TensorMap
@@ -71,6 +74,9 @@ class TmaPlanner:
         if stride is None:
             return "the row stride is not a non-negative product of the kernel's arguments"
         extents = [self._extent(box, inner, ALIGNMENT // unit), self._extent(box, row_axis, 1)]
+        may_go_by_rows = extents[1] is None and (width == BANK_ROW or isinstance(box, ir.BoxStore))
+        if row_axis is not None and may_go_by_rows and box.shape[row_axis] <= MAX_BOX_EXTENT:
+            extents[1] = _number(box.shape[row_axis]), False
         if extents[0] is None or extents[1] is None:
             return "a bound is neither a multiple of 16 bytes nor a limit that follows from the kernel's arguments"
         origin = self._origin(box)
@@ -86,10 +92,13 @@ class TmaPlanner:
             (columns, rows, 1, 1),
             width if width > ALIGNMENT else 0,
         )
-        if tensor_map not in self.maps and len(self.maps) == MOST_TENSOR_MAPS // 2:
+        maps = [tensor_map]
+        if may_go_by_rows and isinstance(box, ir.BoxLoad):
+            maps.append(dataclasses.replace(tensor_map, box=(columns, 1, 1, 1)))
+        if len(self.maps.union(maps)) > MOST_TENSOR_MAPS // 2:
             return "the kernel has too many tensor maps"
-        self.maps.add(tensor_map)
-        return TmaPlan(tensor_map, (inner, row_axis), (extents[0][1], extents[1][1]))
+        self.maps.update(maps)
+        return TmaPlan(tensor_map, (inner, row_axis), (extents[0][1], extents[1][1]), *maps[1:])
 
     def _origin(self, box: ir.BoxAccess) -> int | None:
         """An argument that is real memory whenever the box has a live element: its own, or a table it came from."""

@@ -12,6 +12,7 @@ from ..errors import Fault
 from . import spaces
 from .atomics import SCOPES, strong_access
 from .instruction import Instruction, defines, nothing
+from .mbarrier import locator
 from .parser import Operand
 from .symbols import RANK_SHIFT, SHARED_WINDOW
 from .types import B32, B64, Type
@@ -90,6 +91,32 @@ def _store(instruction: Instruction) -> Step:
     if ordering:
         return strong
     return lambda block, lanes: spaces.store(block, lanes, space, address(block, lanes), gather(block, lanes))
+
+
+@defines("st.async", since=90)
+def _store_asynchronously(instruction: Instruction) -> Step:
+    """The data may be read once the mbarrier's phase, towards which its bytes count, is seen to be complete."""
+    instruction.expect(3)
+    instruction.ignore("weak")
+    instruction.need("mbarrier::complete_tx::bytes")
+    space, count, type = instruction.space(), int((instruction.take("v2", "v4") or "v1")[1]), instruction.type()
+    address, locate = instruction.address(instruction.operands[0]), locator(instruction, instruction.operands[2], space)
+    gather = _gatherer(instruction, instruction.vector(instruction.operands[1], count), type)
+
+    def run(block: Block, lanes: Lanes) -> None:
+        for barrier, group in locate(block, lanes):
+            (part, *others), cells = (
+                spaces.route_shared(block, group, space, address(block, group)),
+                gather(block, group),
+            )
+            if others or part.owner is not barrier.owner:
+                raise Fault("illegal", "the mbarrier and the destination of st.async lie in different blocks")
+            stamps = np.full(group.count, barrier.stamp(block))
+            part.owner.visit(stamps)
+            part.owner.shared.store(part.addresses, cells, block.accessors(group), stamps)
+            barrier.update(bytes=-cells.nbytes)
+
+    return run
 
 
 @defines("ldmatrix", since=75)

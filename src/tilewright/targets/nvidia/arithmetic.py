@@ -38,6 +38,13 @@ class NvidiaArithmetic(GpuArithmetic):
             b = self.out.intrinsic("i64", "umin", b, self.out.const("i64", 64))
         return super().binary(fn, dtype, a, b)
 
+    def pick_bytes(self, a: Reg, b: Reg, selector: Reg) -> Reg:
+        return self.out.intrinsic("i32", "nvvm.prmt", a, b, selector)
+
+    def merge_bits(self, word: Reg, mask: Reg, others: Reg) -> Reg:
+        """Left to itself, ptxas spends an instruction on each of two constants."""
+        return asm(self.out, "lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, others, results=["i32"], pure=True)[0]
+
     def divide_by_common(self, a: Reg, b: Reg) -> Reg:
         """What `div.full` does, but with one multiplication of `a` by a scale where it has two under predicates."""
         out, size = self.out, self.out.intrinsic("float", "fabs", b)

@@ -16,7 +16,7 @@ from tilewright.gpu.target import GpuTarget
 from tilewright.llvm import codegen
 from tilewright.llvm.emitter import Emitter, Reg
 from tilewright.targets.binary import Binary, Options
-from tilewright.targets.nvidia import tma, wgmma  # noqa: F401  (they add their lowerings)
+from tilewright.targets.nvidia import clusters, tma, wgmma  # noqa: F401  (they add their lowerings)
 from tilewright.targets.nvidia.assembler import Assembled, assemble, guard_subtractions
 from tilewright.targets.nvidia.facts import architecture, target_named, with_tensor_memory
 from tilewright.targets.nvidia.hopper import TENSOR_MAP_TYPE, Hopper
@@ -107,7 +107,7 @@ def _write_module(plan: Plan, target: GpuTarget, options: Options, name: str) ->
     elif options.maxnreg:
         limits = f'"nvvm.reqntid"="{plan.warps * target.lanes}" "nvvm.maxnreg"="{options.maxnreg}"'
     if plan.is_clustered:
-        limits += ' "nvvm.cluster_dim"="2,1,1"'
+        limits += f' "nvvm.cluster_dim"="{plan.schedule.cluster},1,1"'
     lines = [
         f'target triple = "{TRIPLE}"',
         *out.header,

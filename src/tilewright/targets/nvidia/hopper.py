@@ -41,7 +41,8 @@ class Hopper(Nvidia):
         super().__init__(out, target, fuse)
         self.plan = plan
         ops = [op for role in plan.roles for op in role.kernel.walk()]
-        maps = dict.fromkeys(op.tma.map for op in ops if isinstance(op, CopyIn | CopyOut) and op.tma)
+        plans = [op.tma for op in ops if isinstance(op, CopyIn | CopyOut) and op.tma]
+        maps = dict.fromkeys(each for plan in plans for each in (plan.map, plan.row_map) if each)
         self.maps: dict[TensorMap, Reg] = {each: Reg(out, "ptr", f"%map{at}") for at, each in enumerate(maps)}
         self.has_tma_stores = any(isinstance(op, CopyOut) for op in ops)
         self.ping_pongs = any(isinstance(op, PingPong) for op in ops)
@@ -57,6 +58,10 @@ class Hopper(Nvidia):
 
     def fence_proxies(self) -> None:
         asm(self.out, "fence.proxy.async.shared::cta;")
+
+    def await_phase(self, barrier: Reg, phase: Reg, ordering: str = "") -> list[Reg]:
+        wait = f"mbarrier.try_wait.parity{ordering}.shared::cta.b64 p, [$0], $1;"
+        return asm(self.out, f"{{ .reg .pred p; again: {wait} @!p bra again; }}", barrier, phase)
 
     def run_roles(self, run: Callable[[Role, Reg, int], None]) -> None:
         """`run(role, thread, barrier_number)` emits one role's programs."""
@@ -160,8 +165,7 @@ def _take_slot(t: Threads, op: Acquire | Wait, waits: Reg) -> Reg:
         barrier, phase = hopper_of(t).empty_barrier(multibuffer, slot), phase ^ 1
     else:
         barrier = hopper_of(t).full_barrier(multibuffer, slot)
-    text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
-    t.out.branch(waits, lambda: asm(t.out, text, barrier, phase), list)
+    t.out.branch(waits, lambda: hopper_of(t).await_phase(barrier, phase), list)
     return slot
 
 
@@ -226,7 +230,8 @@ def _proxy_fence(t: Threads, op: ProxyFence) -> None:
 
 @lowers(PingPong, table=Hopper.lowerings)
 def _ping_pong(t: Threads, op: PingPong) -> None:
-    group = (hopper_of(t).warp >> 2) + (not op.begins) & t.role.warps // 4 - 1
+    group = (hopper_of(t).warp >> 2) + (not op.begins)
+    group = t.out.select(t.out.icmp("ult", group, t.role.warps // 4), group, 0)
     asm(t.out, f"bar.{'sync' if op.begins else 'arrive'} $0, 256;", group + FIRST_PING_PONG)
 
 

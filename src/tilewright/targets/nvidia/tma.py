@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.gpu.emit import memory
+from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.shared import Place, write_shared
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.ir.ops import CopyIn, CopyOut
@@ -57,21 +58,39 @@ def _copy_in(t: Threads, op: CopyIn) -> None:
 
     tma, at = op.tma, _coordinates(t, op)
 
+    def offset_of(column: int, row: int) -> int:
+        index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
+        return op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
+
     def issue(for_both: bool) -> list[Reg]:
         """For both blocks, each fetches the upper or the lower half of the rows."""
         skipped = (gpu.block_id(0) & int(for_both)) * tma.map.box[1]
         target = start + skipped * op.view.layout.width
         multicast, blocks = (".multicast::cluster", ", 3") if for_both else ("", "")
         for column, row in boxes_of(op.shape, tma):
-            index = column << axes.shifts[inner] | row << axes.shifts[outer or 0]
-            offset = op.view.offset + (op.view.layout.offset(index) & -BANK_ROW)
-            text = f"{opcode}{multicast} [$0+{offset}], [$1, {operands(3, 4)}], [$2]{blocks};"
+            text = f"{opcode}{multicast} [$0+{offset_of(column, row)}], [$1, {operands(3, 4)}], [$2]{blocks};"
             if not (for_both and row):
                 asm(t.out, text, target, gpu.maps[tma.map], barrier, *_moved(at, column, skipped + row))
         return []
 
-    shared = t.scalar(op.shared) if op.shared else ~t.true
-    as_leader(t, lambda: t.out.branch(shared, lambda: issue(True), lambda: issue(False)))
+    def one_row(row: Reg, _: list[Reg]) -> list[Reg]:
+        """A dead one is asked for from past the end of the map, and so is filled with zeros."""
+        assert tma.row_map and outer is not None
+        step = t.out.select(t.out.icmp("sge", row, first_live), row, op.shape[outer])
+        for column, _first_row in boxes_of(op.shape, tma):
+            text = f"{opcode} [$0+{offset_of(column, 0)}], [$1, {operands(3, 4)}], [$2];"
+            asm(t.out, text, start + row * BANK_ROW, gpu.maps[tma.row_map], barrier, *_moved(at, column, step))
+        return []
+
+    def row_by_row() -> list[Reg]:
+        return t.out.count(t.out.i32(0), t.out.i32(tma.map.box[1]), 1, [], one_row, NO_UNROLLING)
+
+    first_live = next((t.scalar(bound) for bound in op.lower if bound), t.out.i32(0))
+    if tma.row_map:
+        as_leader(t, lambda: t.out.branch(t.out.icmp("eq", first_live, 0), lambda: issue(False), row_by_row))
+    else:
+        shared = t.scalar(op.shared) if op.shared else ~t.true
+        as_leader(t, lambda: t.out.branch(shared, lambda: issue(True), lambda: issue(False)))
 
 
 @lowers(CopyOut, table=Hopper.lowerings)
