@@ -25,6 +25,12 @@ def local_axis(w, extent):
     return Axis(name, text, extent, w.number("n", length), length, start + extent > length, start < 0)
 
 
+def padded_axis(w, extent):
+    name, length = w.name("i"), extent * w.pick(9, 10, 10, 12, 12, 14) // 16
+    w.preamble.append(Line(f"{name} = tl.arange(0, {extent})"))
+    return Axis(name, "0", extent, str(length), length, True)
+
+
 def axes_for(w, shape):
     axes = []
     for extent in shape:

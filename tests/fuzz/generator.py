@@ -6,7 +6,7 @@ import random
 from typing import NamedTuple
 
 from fuzz import accesses, hazards, indexing, operations
-from fuzz.accesses import load, local_axis, ragged
+from fuzz.accesses import load, local_axis, padded_axis, ragged
 from fuzz.cases import Buffer, Case, Line
 from fuzz.values import LIMITS, STORABLE, Axis, Writer, bits, is_float, wrapped
 
@@ -18,6 +18,7 @@ class Profile(NamedTuple):
     statements: int
     irregular: float = 0.05  # the share of accesses with arbitrary offsets and masks
     extreme: float = 0.05  # the share of the steps in those that go by way of large numbers
+    is_padded: bool = False  # the columns are masked down to a constant, as a head of 80 is
 
 
 PROFILES = [
@@ -28,6 +29,8 @@ PROFILES = [
     *[Profile("indices", [1, 2, 4, 6, 8, 16], [4, 8, 16, 24, 32, 64, 128], 3, irregular=0.8)] * 4,
     *[Profile("indices", [1, 2, 4, 8, 16], [4, 8, 16, 32, 64], 1, irregular=1, extreme=0.5)] * 5,
     *[Profile("dots", [16, 32, 48, 64, 64, 64, 128, 128], [8, 16, 24, 32, 64, 64, 64, 96, 128, 128, 128, 256], 2)] * 8,
+    *[Profile("dots", [192], [64, 64, 128], 0)] * 2,
+    *[Profile("dots", [32, 64, 64, 128], [64, 128, 128, 256], 1, is_padded=True)] * 2,
 ]
 
 COMPUTATIONS = {
@@ -69,6 +72,8 @@ class _Generator(Writer):
             self.grid_axis(n, grid_axes.pop()) if grid_axes and self.chance(0.8) else local_axis(self, n)
             for n in extents
         ]
+        if self.profile.is_padded:
+            self.main[1] = padded_axis(self, extents[1])
         self.scope.axes += self.main
         if self.chance(0.05):
             self.say(f"if {self.program()} == 1: return")

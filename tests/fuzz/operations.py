@@ -193,13 +193,15 @@ DOT_TYPES = ["float16"] * 8 + ["bfloat16"] * 3 + ["float32"] * 3 + ["int8", "int
 
 def operand(w, axes, dtype, bound):
     """Loaded as it is or turned, and perhaps converted, unpacked or scaled on the way."""
-    turned, way = w.chance(0.2), w.pick(*["direct"] * 12, "converted", "unpacked", "scaled")
+    turned, way = w.chance(0.2), w.pick(*["direct"] * 12, "converted", "unpacked", "scaled", "nibbles")
     order = [*axes[:-2], axes[-1], axes[-2]] if turned else axes
     if way == "unpacked":
         place = w.random.randrange(len(order))
         x = load(w, order, w.pick("int32", "uint8"), 255, packed_axis=order[place])
         shifts = along(f"(tl.arange(0, {order[place].extent}) % 4 * 2)", place, len(order))
         value = x.but(f"(({x} >> {shifts}) & {3 if bound > 2 else 1})", dtype="int32", bound=bound)
+    elif way == "nibbles" and order[place := w.random.randrange(len(order))].extent % 2 == 0 and bound > 2:
+        x, value = _nibbles(w, order, place)
     else:
         x = value = load(w, order, w.pick("int8", "float32", "float16") if way == "converted" else dtype, bound)
     if w.chance(0.93):  # otherwise it has a second use
@@ -213,6 +215,14 @@ def operand(w, axes, dtype, bound):
         swap = (*range(len(axes) - 2), len(axes) - 1, len(axes) - 2)
         value = value.but(f"tl.permute({value}, {swap})", shape=tuple(axis.extent for axis in axes))
     return value.to(dtype)
+
+
+def _nibbles(w, axes, place):
+    """Four-bit levels less a zero point, as quantised weights have. Gives the load too."""
+    x = load(w, axes, w.pick("int32", "uint8"), 255, packed_axis=axes[place])
+    shifts = along(f"(tl.arange(0, {axes[place].extent}) % 2 * 4)", place, len(axes))
+    levels = x.but(f"(({x} >> {shifts}) & 15)", dtype="int32", bound=15)
+    return x, levels.but(w.pick(f"({levels} - 8)", f"({levels}.to(tl.float16) - 8)"), bound=8)
 
 
 def dot_call(w, a, b, accumulator=None):

@@ -52,7 +52,7 @@ def execute_under_load(text, target, replicas=None):
                 values[name] = memory.typed(copies[key], storages[key].dtype)[spec.offset :]
         launch = functools.partial(memory.launch, kernel, grid, *values.values(), **module["OPTIONS"])
         if scheduled is None:
-            scheduled = launch_scheduled(launch, module["SCHEDULE"], "tl.dot" in text)
+            scheduled = launch_scheduled(launch, module["SCHEDULE"], text)
         else:
             launch(**scheduled)
         first = first or {name: copy[0] + 0 for name, copy in copies.items()}

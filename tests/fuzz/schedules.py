@@ -10,7 +10,7 @@ from tilewright.errors import OutOfResources, ScheduleError
 YES_OR_NO = (True, False)
 TRAVELS = ("auto", "auto", "auto", "auto", "direct", "registers", "l2", "cp.async", "cp.async", "tma")
 FOR_ALL = {
-    "warps": (1, 2, 4, 4, 8, 8, 16),
+    "warps": (1, 2, 4, 4, 8, 8, 12, 16),
     "stages": (1, 2, 2, 3, 4, 7),
     "loads": ((),),  # the refusal tells how many there are
     "blocks_per_sm": (1, 2, 3),
@@ -23,14 +23,16 @@ WITH_DOTS = {
     "cluster": (1, 2, 2),
     "mma_warp": (True, True, False),
 }
-WITHOUT_DOTS = {"chunk": (0, 16, 256, 1024, 4096), "unroll": (1, 2, 3, 4, 8)}
+WITHOUT_DOTS = {"chunk": (0, 16, 256, 1024, 4096), "unroll": (1, 2, 3, 4, 8), "cluster": (1, 2, 4, 8)}
 
 
-def launch_scheduled(launch, seed, has_dots):
+def launch_scheduled(launch, seed, text):
     """`launch` takes the launch options. Gives the fields that it was finally given."""
     draw = random.Random(seed)
-    choices = FOR_ALL | (WITH_DOTS if has_dots else WITHOUT_DOTS)
+    choices = FOR_ALL | (WITH_DOTS if "tl.dot" in text else WITHOUT_DOTS)
     fields = {name: draw.choice(values) for name, values in choices.items() if seed and draw.random() < 0.6}
+    if seed and draw.random() < 0.7:
+        fields = _rare_fields(text, draw) or fields
     while fields:
         try:
             with _naming(schedule := Schedule(**fields)):
@@ -39,6 +41,16 @@ def launch_scheduled(launch, seed, has_dots):
         except (ScheduleError, OutOfResources) as refusal:
             _give_way(fields, refusal.message, draw)
     launch()
+    return {}
+
+
+def _rare_fields(text, draw):
+    """Schedules that suit few kernels, and that fields drawn one by one would hardly ever add up to."""
+    extents = set(map(int, re.findall(r"arange\(0, (\d+)\)", text)))
+    if "tl.dot" in text and 192 in extents:
+        return {"warps": 12, "warp_specialize": True, "order": draw.choice(("grid", "persistent"))}
+    if "tl.dot" not in text and max(extents, default=0) >= 1024 and draw.random() < 0.6:
+        return {"warps": draw.choice((2, 4, 8)), "cluster": draw.choice((2, 4, 8))}
     return {}
 
 

@@ -56,13 +56,13 @@ def execute(text, target):
     values, storages = allocate(module["ARGUMENTS"])
     if target.startswith(ASSEMBLER):
         name = target.removeprefix(ASSEMBLER)
-        launch_scheduled(functools.partial(_assemble, module, values, name), module["SCHEDULE"], "tl.dot" in text)
+        launch_scheduled(functools.partial(_assemble, module, values, name), module["SCHEDULE"], text)
         return None
     launch = functools.partial(
         Launcher(target), module["kernel"], module["GRID"], *values.values(), **module["OPTIONS"]
     )
     with Checker().install() as checker:
-        launch_scheduled(launch, 0 if target in (ORACLE, "cpu") else module["SCHEDULE"], "tl.dot" in text)
+        launch_scheduled(launch, 0 if target in (ORACLE, "cpu") else module["SCHEDULE"], text)
     if checker.faults:
         raise checker.faults[0]
     return storages
