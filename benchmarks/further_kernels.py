@@ -19,7 +19,7 @@ LOG2_E = 1.4426950408889634
 ROUTE_BLOCK = 128  # each expert's rows are padded to a multiple of this
 
 
-# ---- Attention backward: one kernel for the keys' and values' gradients, one for the queries'
+# ---- Attention backward: one kernel for the keys' and values' gradients, and one for the queries' or atomic sums
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def row_products(out: Tile, d_out: Tile, delta: Tile, D: tl.constexpr, TM: tl.co
 @triton.jit
 def key_gradients(
     q: Tile, k: Tile, v: Tile, d_out: Tile, lse: Tile, delta: Tile, dk: Tile, dv: Tile, length: Tile, scale: Tile,
-    D: tl.constexpr, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    D: tl.constexpr, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr, dq_sums: Tile = None,
 ) -> None:  # fmt: skip
     head = tl.program_id(1) * length
     n = tl.program_id(0) * OWN + tl.arange(0, OWN)
@@ -49,7 +49,10 @@ def key_gradients(
             weights = tl.where(m[None, :] >= n[:, None], weights, 0.0)
         d_values = tl.dot(weights.to(upstream.dtype), upstream, d_values)
         d_scores = weights * (tl.dot(values, tl.trans(upstream)) - tl.load(delta + head + m)[None, :])
-        d_keys = tl.dot(d_scores.to(queries.dtype), queries, d_keys)
+        d_scores = d_scores.to(queries.dtype)
+        d_keys = tl.dot(d_scores, queries, d_keys)
+        if dq_sums is not None:
+            tl.atomic_add(dq_sums + at, tl.dot(tl.trans(d_scores), keys) * scale, sem="relaxed")
     tl.store(dk + own, d_keys * scale)
     tl.store(dv + own, d_values)
 
@@ -78,7 +81,9 @@ def query_gradients(
     tl.store(dq + own, d_queries * scale)
 
 
-def attention_backward_case(device: str, dtype: torch.dtype, heads: int, length: int, D: int, causal: bool) -> Case:
+def attention_backward_case(
+    device: str, dtype: torch.dtype, heads: int, length: int, D: int, causal: bool, one_pass: bool = False
+) -> Case:
     q, k, v = inputs = [random(device, dtype, 1, heads, length, D).requires_grad_() for _ in range(3)]
     d_out, grads = random(device, dtype, 1, heads, length, D), random(device, dtype, 3, 1, heads, length, D)
     backends = torch.nn.attention.SDPBackend
@@ -93,8 +98,12 @@ def attention_backward_case(device: str, dtype: torch.dtype, heads: int, length:
     def launch(config: Config) -> torch.Tensor:
         grid, shared = (length // config["OWN"], heads), (q, k, v, d_out, lse, delta)
         row_products[(heads * length // 64,)](saved, d_out, delta, D, 64)
-        key_gradients[grid](*shared, grads[1], grads[2], length, D**-0.5, D, causal, **config)
-        query_gradients[grid](*shared, grads[0], length, D**-0.5, D, causal, **config)
+        sums = torch.zeros(q.shape, device=device) if one_pass else None
+        key_gradients[grid](*shared, grads[1], grads[2], length, D**-0.5, D, causal, dq_sums=sums, **config)
+        if sums is None:
+            query_gradients[grid](*shared, grads[0], length, D**-0.5, D, causal, **config)
+        else:
+            grads[0].copy_(sums)
         return grads
 
     def exact() -> torch.Tensor:
@@ -475,10 +484,17 @@ def cases(device: str) -> Cases:
     return {
         "backward bf16 d128": ("FLOP", BACKWARD, attention_backward_case, (bf16, 32, 4096, 128, False)),
         "backward bf16 d64 causal": ("FLOP", BACKWARD, attention_backward_case, (bf16, 64, 4096, 64, True)),
+        "atomic backward bf16 d128": (
+            "FLOP",
+            BACKWARD[:1],
+            attention_backward_case,
+            (bf16, 32, 4096, 128, False, True),
+        ),
         "packed attention bf16 d128": ("FLOP", HEADS, packed_attention_case, (bf16, 16, 4096, 16, 128)),
         "linear gelu f16 8200x4096x2048": ("FLOP", BIG, linear_gelu_case, (f16, 8200, 4096, 2048)),
         "experts bf16 8x4096x2048": ("FLOP", BIG, routed_case, (bf16, 8192, 8, 2, 4096, 2048)),
         "int4 f16 16x8192x8192": ("FLOP", THIN, int4_case, (f16, 16, 8192, 8192)),
+        "int4 f16 16x28672x8192": ("FLOP", THIN, int4_case, (f16, 16, 28672, 8192)),
         "int4 f16 2048x4096x4096": ("FLOP", BIG, int4_case, (f16, 2048, 4096, 4096)),
         "block bmm f16 32x1000x1024x1000": ("FLOP", BIG, block_bmm_case, (f16, 32, 1000, 1024, 1000)),
         "descriptors bf16 4096": ("FLOP", BIG, descriptor_case, (bf16, 4096, 4096, 4096)),

@@ -39,14 +39,39 @@ def scaled_matmul_case(device: str, M: int, N: int, K: int) -> Case:
     a_scales, b_scales = (torch.rand(rows, K // GROUP, device=device) for rows in (M, N // GROUP))
     left = a.float() * a_scales.repeat_interleave(GROUP, 1)
     right = b.float() * b_scales.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
-    c, widened = torch.empty(M, N, dtype=torch.bfloat16, device=device), (left.bfloat16(), right.bfloat16().T)
+    c, by_column = torch.empty(M, N, dtype=torch.bfloat16, device=device), a_scales.T.contiguous().T
+
+    def vendor() -> torch.Tensor:
+        return torch._scaled_mm(a, b.T, by_column, b_scales.T, out_dtype=c.dtype) if a.is_cuda else left @ right.T
 
     def launch(config: Config) -> torch.Tensor:
         grid = (N // config["TN"], triton.cdiv(M, config["TM"]))
         scaled_matmul[grid](a, b, c, a_scales, b_scales, M, N, K, GROUP, K // GROUP, **config)
         return c
 
-    return launch, lambda: torch.matmul(*widened), lambda: left @ right.T, 2 * M * N * K
+    return launch, vendor, lambda: left @ right.T, 2 * M * N * K
+
+
+# ---- A softmax over a whole vocabulary, beside a plain copy of its rows
+
+
+@triton.jit
+def softmax(x: Tile, out: Tile, cols: Tile, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * cols + tl.arange(0, BLOCK)
+    inside = tl.arange(0, BLOCK) < cols
+    logits = tl.load(x + at, mask=inside, other=-float("inf")).to(tl.float32)
+    weights = tl.exp(logits - tl.max(logits))
+    tl.store(out + at, weights / tl.sum(weights), mask=inside)
+
+
+def softmax_case(device: str, rows: int, cols: int) -> Case:
+    x, out = torch.randn(2, rows, cols, device=device).bfloat16()
+
+    def launch(config: Config) -> torch.Tensor:
+        softmax[(rows,)](x, out, cols, triton.next_power_of_2(cols), **config)
+        return out
+
+    return launch, lambda: out.copy_(x), lambda: x.float().softmax(1), 2 * x.nbytes
 
 
 # ---- A program for each group, and one for each head
@@ -150,6 +175,7 @@ def cases(device: str) -> Cases:
     return {
         f"scaled fp8 {rows}x4096x7168": ("FLOP", wide, scaled_matmul_case, (rows, 4096, 7168)),
         "scaled fp8 32x7168x7168": ("FLOP", thin, scaled_matmul_case, (32, 7168, 7168)),
+        f"softmax bf16 {rows // 2}x128256": ("B", [{"num_warps": 32}], softmax_case, (rows // 2, 128256)),
         f"quantise bf16 {64 * rows}x128": ("B", few, quantise_case, (64 * rows,)),
         f"rotate bf16 {2 * rows}x32x128": ("B", few, rotate_case, (2 * rows, 32, 128)),
         f"norm gradients bf16 {4 * rows}x4096": ("B", many, norm_gradients_case, (4 * rows, 4096)),

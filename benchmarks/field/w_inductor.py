@@ -9,9 +9,33 @@ import torch.nn.functional as F
 from inputs import Step
 from torch import Tensor
 
+HEAD_START = 3_000_000  # cycles that the GPU idles while the host queues the launches
+
+
+def least_time(launch: Callable[[], object], **_: Any) -> float:
+    """Inductor's own timer also counts the host's delays, so on a shared machine it picks configurations at random."""
+    flush = torch.empty(64 << 20, dtype=torch.int8, device="cuda")
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(5)]
+    launch()
+    torch.cuda._sleep(HEAD_START)
+    for start, end in pairs:
+        flush.zero_()
+        start.record()
+        launch()
+        end.record()
+    torch.cuda.synchronize()
+    return min(start.elapsed_time(end) for start, end in pairs)
+
+
+def compile_with_steady_tuning(fn: Callable, **options: Any) -> Callable:
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmarker.benchmark_gpu = least_time
+    return torch.compile(fn, **options)
+
 
 def training(model: torch.nn.Module, loss_of: Callable, **options: Any) -> Step:
-    compiled = torch.compile(loss_of, **options)
+    compiled = compile_with_steady_tuning(loss_of, **options)
 
     def step() -> tuple[Tensor, ...]:
         model.zero_grad()
@@ -63,7 +87,7 @@ def flex(kind: str, device: str, small: bool) -> Step:
     }
     mask = create_block_mask(masks.get(kind, lambda b, h, i, j: i >= j), None, None, queries, length, device=device)
     score = (lambda s, b, h, i, j: 30 * torch.tanh(s / 30)) if kind == "softcap" else None
-    compiled, upstream = torch.compile(flex_attention), torch.randn_like(q)
+    compiled, upstream = compile_with_steady_tuning(flex_attention), torch.randn_like(q)
 
     def step() -> tuple[Tensor, ...]:
         out = compiled(q, k, v, score_mod=score, block_mask=mask, enable_gqa=True)
@@ -80,13 +104,13 @@ def optimiser(device: str, small: bool) -> Step:
         squares = torch._foreach_addcmul(torch._foreach_mul(moments, 0.99), weights, weights, value=0.01)
         return torch._foreach_addcdiv(weights, moments, torch._foreach_sqrt(squares), value=-1e-3)
 
-    return torch.compile(update)
+    return compile_with_steady_tuning(update)
 
 
 def scans_and_scatters(device: str, small: bool) -> Step:
     x = torch.randn(64 if small else 8192, 4096, device=device)
     index = torch.randint(1000, x.shape[:1], device=device)
-    return torch.compile(
+    return compile_with_steady_tuning(
         lambda: (
             x.cumsum(1),
             x.argmax(0),
