@@ -168,7 +168,7 @@ def cases(device: str) -> Cases:
     """name -> (unit of work, configurations to try, builder, its arguments)"""
     wide, thin = (
         [{"TM": m, "TN": n, "TK": GROUP, "num_warps": warps, "num_stages": stages} for m, n, warps, stages in rows]
-        for rows in (((64, 128, 4, 3), (128, 128, 8, 3), (64, 128, 4, 4)), ((16, 64, 4, 4), (64, 64, 4, 4)))
+        for rows in (((64, 128, 4, 3), (128, 128, 8, 3), (128, 256, 8, 3)), ((16, 64, 4, 4), (64, 64, 4, 4)))
     )
     few, many = ([{"num_warps": warps} for warps in counts] for counts in ((1, 4), (4, 8, 16)))
     rows = 256 if device == "cpu" else 4096

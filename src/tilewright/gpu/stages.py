@@ -47,7 +47,7 @@ from tilewright.gpu.transform.loads import Loads
 from tilewright.gpu.transform.long_rows import chunk_long_rows
 from tilewright.gpu.transform.mma_warp import hand_to_mma_warp, place_sums
 from tilewright.gpu.transform.operands import place_operands
-from tilewright.gpu.transform.pipelining import issue_order, mma_waits, overlap, prefetch, slicing, unrolling
+from tilewright.gpu.transform.pipelining import halving, issue_order, mma_waits, overlap, prefetch, slicing, unrolling
 from tilewright.gpu.transform.row_sums import defer_row_sums
 from tilewright.gpu.transform.scales import combine_scales
 from tilewright.gpu.transform.split_rows import split_rows
@@ -265,8 +265,9 @@ def _schedule_products(draft: _Draft) -> None:
         issue_order.start_together(kernel.body)
     issue_order.work_beside_products(kernel, draft.threads)
     if draft.producer:
-        specialization.bracket_slots(kernel.body)
         spare_registers = resources.registers_for_tiles(target, warps)
+        halving.halve_scaled_products(kernel, warps, target.lanes, spare_registers)
+        specialization.bracket_slots(kernel.body)
         draft.settle(
             overlap=schedule.overlap is not False and overlap.overlap_dots(kernel, target, warps, spare_registers)
         )

@@ -10,7 +10,7 @@ from tilewright import ir
 from tilewright.gpu.emit.locations import NO_UNROLLING
 from tilewright.gpu.emit.threads import Threads, Tile, lowers
 from tilewright.gpu.emit.words import from_words, plain, to_words
-from tilewright.gpu.ir.ops import Acquire, Mend, PinLoads, Product, Sync
+from tilewright.gpu.ir.ops import Acquire, Mend, Pin, Product, Sync
 from tilewright.ir import Value
 from tilewright.llvm.emitter import Reg
 
@@ -129,8 +129,8 @@ def _barrier(t: Threads, op: ir.Op) -> None:
     t.barrier()
 
 
-@lowers(PinLoads)
-def _pin_loads(t: Threads, op: PinLoads) -> None:
+@lowers(Pin)
+def _pin(t: Threads, op: Pin) -> None:
     """Only a target that knows how lowers this."""
 
 

@@ -304,6 +304,8 @@ class Mma(Op):
     scales: tuple[Value, ...] = ()  # of A and B, in registers
     holds_a: bool = False  # A stays in its registers from one iteration to the next
     first_k: int = 0  # A may be a slice, which meets the rows of B from here on
+    first_m: int = 0  # and so may the result be, of all that the views would give
+    first_n: int = 0
 
     @property
     def depth(self) -> int:
@@ -383,9 +385,9 @@ class ProxyFence(Op):
     """Orders this thread's accesses to shared memory, and those that it has waited for, before asynchronous ones."""
 
 
-@op("pin_loads", Effect.WRITE)
-class PinLoads(Op):
-    """Asks the assembler to start the loads that come before this without waiting for any of them."""
+@op("pin", Effect.WRITE)
+class Pin(Op):
+    """Asks the assembler to move no instruction across this. It waits for nothing, not even for loads."""
 
 
 @op("mend")

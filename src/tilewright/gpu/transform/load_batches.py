@@ -1,6 +1,6 @@
 """Starts a block's loads together, so that a program waits for DRAM once and not once for each.
 
-    x = load(row);  s = sum(x)              x = load(row);  y = load(other);  pin_loads
+    x = load(row);  s = sum(x)              x = load(row);  y = load(other);  pin
     y = load(other)                 ->      s = sum(x)
 
 Even loads that are written side by side need the pin: the assembler saves registers by starting each just before its
@@ -15,7 +15,7 @@ from tilewright import ir
 from tilewright.analysis.effects import Aliasing, effects_within
 from tilewright.analysis.sources import common_values
 from tilewright.gpu import registers
-from tilewright.gpu.ir.ops import AwaitCopies, Convert, PinLoads, Sync, writes_global
+from tilewright.gpu.ir.ops import AwaitCopies, Convert, Pin, Sync, writes_global
 from tilewright.gpu.layout.shared import WIDEST
 from tilewright.gpu.schedule.instructions import held
 from tilewright.passes.dead_code import live_ops
@@ -34,7 +34,7 @@ def batch_loads(kernel: ir.Kernel) -> None:
         sizes = [held(op.result) * op.result.element.size for op in own if op in batch]
         if len(sizes) > 1 or (sum(sizes) > WIDEST and block not in loop_bodies):
             later = [op for op in block.ops[start:] if op not in batch]
-            block.ops[start:] = [*(op for op in block.ops if op in batch), PinLoads(span=own[0].span), *later]
+            block.ops[start:] = [*(op for op in block.ops if op in batch), Pin(span=own[0].span), *later]
 
 
 def _batch(ops: list[ir.Op], all_writes: list[ir.Op], aliasing: Aliasing, cached: set[ir.Value]) -> set[ir.Op]:

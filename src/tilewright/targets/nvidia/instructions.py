@@ -9,7 +9,7 @@ from tilewright.analysis.ranges import constant
 from tilewright.gpu.emit.instructions import Instructions
 from tilewright.gpu.emit.threads import Threads, lowers
 from tilewright.gpu.emit.words import to_words
-from tilewright.gpu.ir.ops import AwaitCopies, CommitCopies, PinLoads
+from tilewright.gpu.ir.ops import AwaitCopies, CommitCopies, Pin
 from tilewright.gpu.target import GpuTarget, MmaAtom, Scaling
 from tilewright.llvm.emitter import Emitter, Reg, bits_of, quoted
 from tilewright.targets.nvidia.arithmetic import NvidiaArithmetic
@@ -263,8 +263,8 @@ class Nvidia(Instructions):
         return self.out.effect(type, f"call {type} {name}({', '.join(map(str, args))}) {CONVERGENT}")
 
 
-@lowers(PinLoads, table=Nvidia.lowerings)
-def _pin_loads(t: Threads, op: PinLoads) -> None:
+@lowers(Pin, table=Nvidia.lowerings)
+def _pin(t: Threads, op: Pin) -> None:
     """This only raises an event for profilers, but ptxas moves nothing across it, as it does across a barrier."""
     asm(t.out, "pmevent 7;")
 

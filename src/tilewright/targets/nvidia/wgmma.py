@@ -68,7 +68,7 @@ def _multiply(t: Threads, op: Mma) -> None:
         return
     out, atom, layout, acc, depth = t.out, op.atom, t.layout(op), t.tiles[op.acc], op.depth
     axes, dtype = layout.axes, op.dtypes[0]
-    a_layout = operand_layout(layout, (layout.shape[0], depth), atom.a, -1)
+    a_layout = operand_layout(layout, (op.first_m + layout.shape[0], depth), atom.a, -1)
     b = _describe(t, op.b_view, op.b_slot, operand_layout(layout, op.b_view.layout.shape, atom.b, -2), 0)
     a = op.a_view and _describe(t, op.a_view, op.a_slot, a_layout, 1)
 
@@ -87,9 +87,9 @@ def _multiply(t: Threads, op: Mma) -> None:
     for k in range(0, depth, atom.k):
         first = 0
         for m, n, width in blocks:
-            text += b.at("b", len(names), op.first_k + k, n)
+            text += b.at("b", len(names), op.first_k + k, op.first_n + n)
             if a:
-                text, left = text + a.at("a", len(names) + 1, m, k), "a"
+                text, left = text + a.at("a", len(names) + 1, op.first_m + m, k), "a"
             else:
                 assert op.a is not None
                 tile, head = t.tiles[op.a], a_layout.axes.index(m, k)
