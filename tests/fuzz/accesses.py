@@ -82,7 +82,7 @@ def axis_index(w, axis, injective, packed):
     if not conditions and w.chance(0.04):
         conditions = extremes.no_limit(w, i)
     form = w.pick("reversed", "gathered", "halved", "clamped") if w.rarely(0.2) else "plain"
-    form = w.pick("wrapped", "wrapped", "gathered") if w.chance(0.1) and not injective else form
+    form = w.pick("wrapped", "wrapped", "gathered", "paged") if w.chance(0.1) and not injective else form
     form = "halved" if packed else "wrapped" if axis.wraps and not injective else form
     if form == "plain" or not axis.length:
         return i, conditions, True
@@ -94,6 +94,11 @@ def axis_index(w, axis, injective, packed):
         return f"tl.maximum(tl.minimum({i}, {n} - 1), 0)", [], False
     if form == "halved":
         return f"({i} // {w.pick(2, 4, 8)})", conditions, False
+    if form == "paged" and not axis.negative and (page := w.pick(16, axis.extent, 2 * axis.extent)) <= axis.length:
+        pages = w.argument("table", Buffer("int32", axis.length // page + axis.extent, 0, axis.length // page - 1))
+        size, name = w.number("page", page), w.name("g")
+        w.say(f"{name} = tl.load({pages} + {i} // {size}) * {size} + {i} % {size}")
+        return name, conditions, False
     holes = w.chance(0.3)
     table = w.argument("table", Buffer(w.pick("int32", "int32", "int64"), axis.length, -holes, axis.length - 1))
     name = w.name("g")

@@ -277,7 +277,7 @@ class _Generator(Writer):
     def dot_type(self, *extents):
         """One whose operands fit in shared memory."""
         fitting = [dtype for dtype in operations.DOT_TYPES if max(extents) * sum(extents) * bits(dtype) <= 2**20]
-        return self.random.choice(fitting)
+        return self.random.choice(fitting or ["float8e4nv"])
 
     def product_trip(self, k, trips, outer):
         (m, n), totals, a = self.main, [], None

@@ -165,3 +165,35 @@ def test_a_loop_without_dots_has_several_loads_in_flight(step):
     schedule = run(total_of, (1,), x, out, len(x), step).schedule
     assert max(schedule.unroll, schedule.stages or 1) > 1
     np.testing.assert_array_equal(out, x.reshape(5, step).sum(0))
+
+
+@tw.jit
+def paged(q, cache, table, out, length, PAGE: tl.constexpr, HOW: tl.constexpr):
+    m, d = tl.arange(0, 64), tl.arange(0, 64)
+    columns, real = d, d < 64
+    if HOW == "wrapped head":
+        columns = d % 64
+    elif HOW == "clamped head":
+        columns = tl.minimum(d, 63)
+    elif HOW == "where":
+        real = tl.where(d < 64, 1, 0).to(tl.int1)
+    total = tl.zeros((64, 64), tl.float32)
+    for start in range(0, length, 32):
+        tokens = start + tl.arange(0, 32)
+        within = tokens & (PAGE - 1) if HOW == "bits" else tokens % PAGE
+        slots = tl.load(table + tokens // PAGE).to(tl.int64) * PAGE + within
+        live = (tokens < length)[:, None] & real[None, :]
+        values = tl.load(cache + slots[:, None] * 64 + columns[None, :], mask=live, other=0.0)
+        total = tl.dot(tl.load(q + m[:, None] * 256 + tokens[None, :]), values, total)
+    tl.store(out + m[:, None] * 64 + d[None, :], total)
+
+
+@each("how", ["plain", "bits", "wrapped head", "clamped head", "where"])
+@each("page,travel", [(64, "tma"), (32, "tma"), (16, "cp.async")])
+def test_a_tile_within_a_page_is_a_box(page, travel, how):
+    q, cache, out = whole((64, 256), np.float16), whole((256, 64), np.float16, seed=1), np.zeros((64, 64), np.float32)
+    table = np.arange(256 // page, dtype=np.int32)[::-1].copy()
+    compiled = run(paged, (1,), q, cache, table, out, 150, page, how, schedule=PRODUCER)
+    values = cache.reshape(-1, page, 64)[table].reshape(256, 64)[:150]
+    np.testing.assert_array_equal(out, q[:, :150].astype(np.float32) @ values)
+    assert compiled.schedule.loads[-2] == travel

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from tilewright.ir import Kernel
 from tilewright.passes.boxes.accesses import drop_idle_bounds, rewrite_accesses
+from tilewright.passes.boxes.idle_limits import remove_idle_limits
 from tilewright.passes.boxes.inductions import carry_scalars
 from tilewright.passes.boxes.repeats import load_repeats_once
 from tilewright.passes.boxes.wraparound import remove_wraparound
@@ -18,7 +19,7 @@ from tilewright.passes.simplify import simplify
 
 
 def recover_boxes(kernel: Kernel) -> None:
-    if canonicalize_loops(kernel):
+    if canonicalize_loops(kernel) | remove_idle_limits(kernel):
         simplify(kernel)
     carry_scalars(kernel)
     remove_wraparound(kernel)

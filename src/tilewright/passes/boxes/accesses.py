@@ -19,7 +19,7 @@ def rewrite_accesses(kernel: ir.Kernel) -> None:
 
 
 def is_sum_or_product(op: ir.Op) -> bool:
-    return is_affine_step(op) and not (isinstance(op, ir.Binary) and op.fn in ("div", "shr"))
+    return is_affine_step(op) and not (isinstance(op, ir.Binary) and op.fn in ("div", "shr", "rem", "and"))
 
 
 def cone(roots: list[Value], follows: Callable[[ir.Op], bool] = is_sum_or_product) -> set[Value]:

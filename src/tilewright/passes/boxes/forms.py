@@ -20,7 +20,7 @@ from typing import NamedTuple
 from tilewright import ir
 from tilewright.analysis.axis_info import AxisInfoAnalysis
 from tilewright.analysis.ranges import constant
-from tilewright.analysis.views import source_axes
+from tilewright.analysis.views import is_uniform, source_axes
 from tilewright.ir import Builder, Value
 
 INDEX_TYPES = ir.i32, ir.i64, ir.u64
@@ -63,6 +63,8 @@ def is_affine_step(op: ir.Op) -> bool:
             return constant(amount) in range(31)
         case ir.Binary("div", _, divisor):
             return (constant(divisor) or 0) > 0
+        case ir.Binary("rem" | "and", _, limit):
+            return op.result.element is not ir.u64 and is_uniform(limit)
         case ir.Cast(x):
             return x.element in INDEX_TYPES
         case ir.Bitcast(x, to):
@@ -193,6 +195,8 @@ class Forms:
                 return self._scale(x, build.const(1 << int(constant(op.b) or 0), _part_type(result)))
             case ir.Binary("div" | "shr"):
                 return self._divided(op, x)
+            case ir.Binary("rem" | "and"):
+                return self._within_page(op, x)
             case ir.Binary():
                 tile, factor = (x, self.of(op.b)) if self.of(op.b).is_uniform else (self.of(op.b), x)
                 return (
@@ -225,6 +229,15 @@ class Forms:
             return None
         strides = tuple(self.build.const(step // divisor, op.a.dtype) if step else None for step in steps)
         return Form(x.offset and self.build.binary(op.fn, x.offset, number), strides)
+
+    def _within_page(self, op: ir.Binary, x: Form) -> Form | None:
+        """`(start + i) % 64` is `start % 64 + i` where the tile is known not to cross a multiple of 64."""
+        shape, limit = op.result.shape, self.of(op.b)
+        axis = shape.index(max(shape))
+        is_one_run = self.axis_info.of(op.result)[axis].contiguity >= op.result.type.numel > 1
+        if not is_one_run or x.terms or x.narrow or not (limit.is_uniform and limit.offset):
+            return None
+        return x._replace(offset=x.offset and self.build.binary(op.fn, x.offset, limit.offset))
 
     def _viewed(self, op: ir.Op, x: Form) -> Form:
         strides = tuple(None if axis is None else x.strides[axis] for axis in source_axes(op) or ())

@@ -48,8 +48,10 @@ def _load_once(rewriter: Rewriter, load: ir.Load, repeats: list[int]) -> None:
         thinned = load.clone({})
         for axis, times in enumerate(repeats):
             thinned.map_operands(_Thinner(build, times).along(axis))
+        if thinned.pointer.type.numel == 1:  # such as the number of a page, which then is part of a box's base
+            thinned.map_operands(lambda x: build.reshape(x, ()))
         tile = build(thinned)
-        for axis, times in enumerate(repeats):
+        for axis, times in enumerate(repeats if tile.shape else ()):
             before, kept, after = tile.shape[:axis], tile.shape[axis], tile.shape[axis + 1 :]
             if kept > 1:
                 tile = build.broadcast(build.reshape(tile, (*before, kept, 1, *after)), (*before, kept, times, *after))

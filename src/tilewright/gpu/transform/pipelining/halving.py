@@ -28,9 +28,11 @@ def halve_scaled_products(kernel: ir.Kernel, warps: int, lanes: int, spare_regis
         (m, n), held = mma.acc.shape[-2:], registers.taken_by(mma.acc, threads=warps * lanes)
         is_tight = 3 * held // 2 <= spare_registers < 2 * held
         has_whole_rows = (m, n) == (padded(m), padded(n)) and m >= ROWS_OF_A_WARP * warps
-        if not (mma.is_async and mma.a_view and constant(mma.acc) == 0 and is_tight and has_whole_rows):
+        if not (mma.is_async and constant(mma.acc) == 0 and is_tight and (steps := _steps_to_sum(rewriter, mma))):
             continue
-        if not (steps := _steps_to_sum(rewriter, mma)):
+        if not mma.a_view or not has_whole_rows:
+            reason = "its extents are odd, or its warps share rows" if mma.a_view else "A is in registers"
+            kernel.remark(mma, "dot", f"not made in two halves: {reason}", declined=True)
             continue
         axis = int(m < 2 * ROWS_OF_A_WARP * warps)
         with rewriter.replacing(steps[-1]) as build:
