@@ -184,6 +184,7 @@ def test_an_illegal_schedule_is_refused_with_its_reason(text, target, reason):
         ("chunk=32768", "no tile is longer than 32768"),
         *[(text, "for kernels with dots") for text in ("warp_specialize=yes", "mma=wgmma", "overlap=yes")],
         ("stages=3", "comes out as stages=1"),
+        ("warps=1 chunk=0", "each thread would hold 1024 elements"),
     ],
 )
 def test_a_schedule_that_does_not_suit_a_long_row_is_refused(text, reason):

@@ -62,6 +62,7 @@ def compile_best(
 
     def assemble(planned: Planned) -> bool:
         """Tells whether the plan runs short of registers."""
+        planned.finish()
         try:
             binary = emit(planned.plan)
         except ScheduleError as refusal:  # an instruction alone needs more registers than a thread gets
@@ -138,7 +139,7 @@ def _rank(kernel: ir.Kernel, target: GpuTarget, options: Options) -> tuple[list[
 
 def _described(ranked: list[_Weighed], refusals: Refusals, options: Options) -> Binary:
     """The first one's binary, with what was chosen and why."""
-    cycles, (plan, work, dumps), binary, _ = ranked[0]
+    cycles, (plan, work, dumps, _), binary, _ = ranked[0]
     assert binary is not None
     binary.schedule, binary.work, binary.cycles = plan.schedule, dataclasses.asdict(work), cycles
     binary.candidates = tuple(dict.fromkeys(each.planned.plan.schedule for each in ranked))

@@ -17,7 +17,7 @@ class Costs(NamedTuple):
     access: float = 14.9
     shuffle: float = 2.14
     meeting_issue: float = 2.78
-    set_up: float = 12.8  # of a program
+    set_up: float = 11.0  # of a program
     spilled_byte: float = 3.33  # in each iteration
     excess_register: float = 0.808  # the same for one that is only expected to spill, since the assembler often copes
     producer_issue: float = 2.14

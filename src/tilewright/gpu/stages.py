@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright import ir
@@ -68,21 +68,26 @@ class Planned(NamedTuple):
     plan: Plan
     work: Work
     dumps: dict[str, str]  # the IR after each stage, if that was asked for
+    finish: Callable[[], None]  # runs the stages that change no cost, which only a plan that is emitted needs
 
 
 def apply_schedule(kernel: ir.Kernel, schedule: Schedule, target: GpuTarget, options: Options) -> Planned:
     """`kernel` has its boxes, and is left as it is. `schedule` has at least its warps."""
     draft, dumps = _Draft(kernel.clone(), schedule, target.with_mma(schedule.mma), options), {}
-    for name, applies, run, verify in STAGES:
-        if not applies(draft):
-            continue
-        run(draft)
-        if is_verifying():
-            _verify(name, verify, draft.plan())
-        if options.keep_stages:
-            dumps[name] = str(draft.plan())
+
+    def run_stages(stages: Sequence[Stage]) -> None:
+        for name, applies, run, verify in stages:
+            if not applies(draft):
+                continue
+            run(draft)
+            if is_verifying():
+                _verify(name, verify, draft.plan())
+            if options.keep_stages:
+                dumps[name] = str(draft.plan())
+
+    run_stages(STAGES[:-1])
     assert draft.work is not None
-    return Planned(draft.plan(), draft.work, dumps)
+    return Planned(draft.plan(), draft.work, dumps, lambda: run_stages(STAGES[-1:]))
 
 
 def _verify(stage: str, verify: Callable[[Plan], None], plan: Plan) -> None:
@@ -300,6 +305,9 @@ def _use_tensor_memory(draft: _Draft) -> None:
 
 def _lay_out(draft: _Draft) -> None:
     kernel, target = draft.kernel, draft.target
+    if draft.options.schedule.warps and not draft.has_dots and draft.threads < target.max_threads:
+        held = resources.largest_tile(kernel) // draft.threads
+        draft.require(held <= resources.MOST_FORCED_ELEMENTS, f"each thread would hold {held} elements of one tile")
     by_tma = tma_stores.choose_stores(kernel) if draft.producer and draft.schedule.tma_store is not False else []
     for role in draft.plan().roles:
         assign_layouts(role.kernel, target, padded(role.warps), by_tma)

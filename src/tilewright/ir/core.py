@@ -77,8 +77,8 @@ class Block:
         """Every op in here, at any depth, in program order; an op comes before those inside it."""
         for op in self.ops:
             yield op
-            for block in op.blocks:
-                yield from block.walk()
+            for name in op.block_fields:
+                yield from getattr(op, name).walk()
 
     def take_ops(self) -> list[Op]:
         """Empties the block, for a pass that rebuilds it in one walk."""

@@ -21,6 +21,7 @@ OVERHEAD_REGISTERS = 28  # for addresses and counters, beside the tiles
 MOST_ACCUMULATORS = 160  # registers per thread
 WIDE_ACCESS = 8  # elements of 16 bits
 MOST_ELEMENTS = 64  # of one tile in one thread, in a kernel without dots
+MOST_FORCED_ELEMENTS = 512  # twice the registers that a thread has: more would take minutes to compile
 LARGEST_HELD_TILE = 16384  # elements: half of a multiprocessor's registers go to two such tiles
 
 

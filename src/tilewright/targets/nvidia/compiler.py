@@ -27,7 +27,7 @@ from tilewright.targets.nvidia.tcgen05 import Blackwell
 TRIPLE = "nvptx64-nvidia-cuda"
 USUAL_PARAMETER_BYTES = 4096  # PTX 8.1 raised the limit to 32 KiB
 SERIALIZED_FOR_REGISTERS = ("(C7511)", "(C7512)")  # the codes of ptxas's remarks
-TOO_FEW_REGISTERS = "(C7602)"
+TOO_FEW_REGISTERS = "(C7600)", "(C7602)"
 
 
 def compile(kernel: ir.Kernel, target: str, options: Options) -> Binary:
@@ -68,7 +68,7 @@ def _assemble(ptx: str, plan: Plan, options: Options) -> Assembled:
     try:
         return assemble(ptx, architecture(plan.target.name), span)
     except PTXASError as error:
-        if TOO_FEW_REGISTERS not in error.message or options.maxnreg:
+        if options.maxnreg or not any(code in error.message for code in TOO_FEW_REGISTERS):
             raise
         raise ScheduleError("a thread would have too few registers for one matrix instruction", span) from error
 
