@@ -305,7 +305,7 @@ def _use_tensor_memory(draft: _Draft) -> None:
 
 def _lay_out(draft: _Draft) -> None:
     kernel, target = draft.kernel, draft.target
-    if draft.options.schedule.warps and not draft.has_dots and draft.threads < target.max_threads:
+    if draft.options.schedule.warps and draft.threads < target.max_threads:
         held = resources.largest_tile(kernel) // draft.threads
         draft.require(held <= resources.MOST_FORCED_ELEMENTS, f"each thread would hold {held} elements of one tile")
     by_tma = tma_stores.choose_stores(kernel) if draft.producer and draft.schedule.tma_store is not False else []
