@@ -197,3 +197,16 @@ def test_a_tile_within_a_page_is_a_box(page, travel, how):
     values = cache.reshape(-1, page, 64)[table].reshape(256, 64)[:150]
     np.testing.assert_array_equal(out, q[:, :150].astype(np.float32) @ values)
     assert compiled.schedule.loads[-2] == travel
+
+
+@tw.jit
+def by_token_and_head(x):
+    at = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 128 + tl.arange(0, 128)
+    tl.store(x + at, tl.load(x + at) + 1)
+
+
+def test_a_flattened_grid_keeps_the_usual_variant_for_many_tokens():
+    x = np.zeros((3, 2, 128), np.float32)
+    compiled = run(by_token_and_head, (3, 2), x)
+    assert (x == 1).all()
+    assert compiled.binary.admits((100_000, 32, 1), [0])

@@ -44,9 +44,9 @@ def limit_launches(kernel: ir.Kernel) -> None:
             summands.add(test.b)
         if len(op.results) != 1 or op.result.element is not ir.i32:
             continue
-        if (folded := _folded_axes(op)) is not None:
-            grid[folded[1]] = min(grid[folded[1]], TALLEST_GRID)
-            growths[op.result] = _Growth(_along(folded[0], TALLEST_GRID), LARGEST_TILE_SIZE << 6)
+        if _unfolds_tall_grid(op):
+            grid[1] = min(grid[1], TALLEST_GRID)
+            growths[op.result] = _Growth(_along(2, TALLEST_GRID), LARGEST_TILE_SIZE << 6)
         elif (growth := _growth(op, growths)) and max(growth.rates) <= growth.largest_rate:
             growths[op.result] = growth
     for rates, _ in growths.values():
@@ -61,14 +61,14 @@ def _along(axis: int, rate: float) -> tuple[float, ...]:
     return tuple(rate * (other == axis) for other in range(3))
 
 
-def _folded_axes(op: ir.Op) -> tuple[int, int] | None:
-    """The two axes of `program_id(2) * num_programs(1)`, which is how a grid that is too tall is unfolded."""
+def _unfolds_tall_grid(op: ir.Op) -> bool:
+    """`program_id(2) * num_programs(1)`. With other axes the id is often large, so a limit would turn launches away."""
     match op:
-        case ir.Binary("mul", Value(ir.ProgramId(outer)), Value(ir.NumPrograms(inner))) if inner:
-            return outer, inner
-        case ir.Binary("mul", Value(ir.NumPrograms(inner)), Value(ir.ProgramId(outer))) if inner:
-            return outer, inner
-    return None
+        case ir.Binary("mul", Value(ir.ProgramId(2)), Value(ir.NumPrograms(1))):
+            return True
+        case ir.Binary("mul", Value(ir.NumPrograms(1)), Value(ir.ProgramId(2))):
+            return True
+    return False
 
 
 def _growth(op: ir.Op, growths: dict[Value, _Growth]) -> _Growth | None:
