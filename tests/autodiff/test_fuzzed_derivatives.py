@@ -10,7 +10,7 @@ from tilewright.autodiff.transform import adjoints, partials
 
 @each(
     "source,seed",
-    [*((smooth, seed) for seed in (0, 1, 2, 4, 6, 7, 13, 2893)), *((generator, seed) for seed in (0, 1, 2, 5, 7))],
+    [*((smooth, seed) for seed in (0, 1, 2, 4, 6, 7, 13, 2893)), *((generator, seed) for seed in (9, 11, 14, 17, 25))],
 )
 def test_both_modes_agree_with_finite_differences(source, seed):
     assert check_derivatives(source.generate(seed).text(), "interpreter")

@@ -22,6 +22,8 @@ from tilewright.costs.requests import SECTOR_BYTES, WARP
 from tilewright.costs.sass import Line
 from tilewright.errors import Span
 from tilewright.passes.dead_code import backward_slice
+from tilewright.schedule import Schedule
+from tilewright.targets.binary import Binary
 
 VECTOR_BYTES = 16
 WGMMA_ROWS = 64
@@ -265,10 +267,16 @@ def _is_a_routine(op: ir.Op) -> bool:
     return isinstance(op, ir.Unary | ir.Binary) and op.fn in ("div_rn", "sqrt_rn") and op.result.element is ir.f32
 
 
+def _is_traded_for_a_block(binary: Binary) -> bool:
+    """Did the compiler weigh the same plan with all the registers that it wants, and prefer this one?"""
+    chosen = binary.schedule
+    return bool(chosen and chosen.blocks_per_sm and chosen | Schedule(blocks_per_sm=0) in binary.candidates)
+
+
 def _spills(evidence: Evidence) -> Iterator[Loss]:
     """The culprit is the line with the most work to do while the registers are full."""
     spilled = evidence.binary.spill_bytes
-    if not spilled or spilled <= SLIGHT_SPILL or not evidence.instructions:
+    if not spilled or spilled <= SLIGHT_SPILL or not evidence.instructions or _is_traded_for_a_block(evidence.binary):
         return
     peak = max(each.live_registers for each in evidence.instructions)
     crowded = [each.line for each in evidence.instructions if each.line and each.live_registers >= peak - CROWDED]
