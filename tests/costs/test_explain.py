@@ -144,15 +144,17 @@ def widened_product(a, b, c, peaks, n, HOW: tl.constexpr):
             left, right = left.to(tl.float32), right.to(tl.float32)
         if HOW == "scaled":
             left *= 0.3
-        sums += tl.dot(left, right.T)
+        sums += tl.dot(left, right.T, input_precision="tf32" if HOW == "usual" else "ieee")
     tl.store(c + i * 128 + i.T, sums)
     tl.store(peaks + i * n, tl.max(sums, 1, keep_dims=True))  # strided, but too little to matter
 
 
-@pytest.mark.parametrize("how, kinds", [("widened", ["tensor cores"]), ("scaled", []), ("narrow", [])])
-def test_operands_that_are_only_widened_for_a_dot_are_a_loss(how, kinds):
-    found = losses_of(widened_product, "*bf16:16,*bf16:16,*fp32:16,*fp32:16,i32:16", how, assemble=False)
-    assert found == [(kind, "sums += tl.dot(left, right.T)") for kind in kinds]
+@pytest.mark.parametrize("how", ["widened", "scaled", "narrow", "usual"])
+def test_operands_that_are_only_widened_for_a_dot_are_a_loss(how):
+    signature = f"*bf16:16,*bf16:16,*fp32:16,*fp32:16,i32:16,{how!r}"
+    losses = costs_of(tw.compile(widened_product, "sm_90", {"assemble": False}, signature=signature)).losses
+    assert sum(loss.remedy.startswith("leave out the conversions") for loss in losses) == (how == "widened")
+    assert bool(losses) == (how in ("widened", "scaled"))
 
 
 def costs_of_launch(kernel, grid, *args):

@@ -221,6 +221,8 @@ def _widened_dots(evidence: Evidence) -> Iterator[Loss]:
     for line, dot in evidence.ops:
         if not isinstance(dot, ir.Dot) or dot.a.dtype is not ir.f32 or dot not in evidence.loops:
             continue
+        if dot.precision == "tf32":  # the compiler leaves those conversions out by itself
+            continue
         if (narrow := _type_before_widening(dot.a)) in (ir.f16, ir.bf16) and _type_before_widening(dot.b) is narrow:
             problem = f"both operands were {narrow}, which tensor cores multiply at least twice as fast as float32"
             remedy = "leave out the conversions: the products are exact, and are added in float32, either way"
