@@ -118,3 +118,19 @@ def test_work_that_needs_a_fourth_warpgroup_is_refused_three(rows, summed):
     arrays = [np.zeros((256, 128), np.float16) for _ in range(3)]
     with pytest.raises(ScheduleError, match="needs a power of two of warps"):
         product[(1,)](*arrays, 128, rows, summed, target="sim:sm_90", schedule="warps=12 warp_specialize=yes")
+
+
+@tw.jit
+def unpacked_product(levels, x, out, K):
+    m, i = tl.arange(0, 256), tl.arange(0, 128)
+    total = tl.zeros((256, 128), tl.float32)
+    for start in range(0, K, 128):
+        left = tl.load(levels + m[:, None] * K + (start + i)[None, :]).to(tl.float16)
+        total = tl.dot(left, tl.load(x + (start + i)[:, None] * 128 + i[None, :]), total)
+    tl.store(out + m[:, None] * 128 + i[None, :], total)
+
+
+def test_three_warpgroups_refuse_an_unpacked_operand_of_too_many_rows():
+    levels, x, out = whole((256, 256), np.int8), whole((256, 128), np.float16), blank((256, 128), np.float32)
+    with pytest.raises(ScheduleError, match="power of two of warps"):
+        unpacked_product[(1,)](levels, x, out, 256, target="sim:sm_90", schedule="warps=12 warp_specialize=yes")

@@ -34,6 +34,14 @@ def test_a_large_scaled_product_is_made_in_halves(hopper, rows, columns, is_halv
     assert any("two halves" in remark.text for remark in compiled.remarks) == is_halved
 
 
+def test_tensor_memory_holds_a_large_scaled_product_whole():
+    a, b = whole((128, 384), float8_e4m3fn, -1, 1), whole((256, 384), float8_e4m3fn, -1, 1, seed=1)
+    by_row, by_column, c = np.ones((128, 3), np.float32), np.ones((4, 3), np.float32), blank((128, 256), np.float32)
+    options = {"num_warps": 8, "schedule": "warp_specialize=yes", "target": "sim:sm_100"}
+    scaled[(1,)](a, b, by_row, by_column, c, 384, 128, 256, 128, **options)
+    same(c, wide(a) @ wide(b).T)
+
+
 @tw.jit
 def converted(a, b, c, K, WIDE: tl.constexpr, SUM: tl.constexpr):
     i = tl.arange(0, 64)

@@ -71,3 +71,15 @@ def test_an_immediate_must_be_a_constant(launch):
 
     with pytest.raises(CompilationError, match=r"operand \$1 of the assembly is an immediate"):
         launch(kernel, 1, blank(1, np.int32), 7)
+
+
+@tw.jit
+def nibbles(words, out):
+    i = tl.arange(0, 1024)
+    tl.store(out + i, ((tl.load(words + i // 8) >> (i % 8 * 4)) & 15).to(tl.float16))
+
+
+def test_fields_become_floats_on_amd_too():
+    words, out = np.arange(128, dtype=np.int32) * 15485863, np.zeros(1024, np.float16)
+    nibbles[(1,)](words, out, target="sim:gfx942", num_warps=1)
+    np.testing.assert_array_equal(out.reshape(128, 8), words[:, None] >> np.arange(0, 32, 4) & 15)

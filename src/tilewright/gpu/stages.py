@@ -271,7 +271,8 @@ def _schedule_products(draft: _Draft) -> None:
     issue_order.work_beside_products(kernel, draft.threads)
     if draft.producer:
         spare_registers = resources.registers_for_tiles(target, warps)
-        halving.halve_scaled_products(kernel, warps, target.lanes, spare_registers)
+        if draft.schedule.mma == "wgmma":  # later tensor cores keep the product in tensor memory
+            halving.halve_scaled_products(kernel, warps, target.lanes, spare_registers)
         specialization.bracket_slots(kernel.body)
         draft.settle(
             overlap=schedule.overlap is not False and overlap.overlap_dots(kernel, target, warps, spare_registers)

@@ -27,8 +27,13 @@ class GpuArithmetic(Arithmetic):
         return a if b.number == 0 else self.out.arith(("s" if dtype.is_signed else "u") + fn, a, b)
 
     def pick_bytes(self, a: Reg, b: Reg, selector: Reg) -> Reg:
-        """With `pairs`: each of four nibbles names one of the eight bytes of two words."""
-        raise NotImplementedError
+        """Each of four nibbles names one of the eight bytes of two words."""
+        picked = self.out.i32(0)
+        for at in range(4):
+            nibble = selector >> 4 * at
+            word = self.out.select(self.out.icmp("eq", nibble & 4, 0), a, b)
+            picked |= (word >> (nibble & 3) * 8 & 255) << 8 * at
+        return picked
 
     def merge_bits(self, word: Reg, mask: Reg, others: Reg) -> Reg:
         return word & mask | others

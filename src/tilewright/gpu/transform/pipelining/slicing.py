@@ -24,7 +24,7 @@ def slice_unpacked_products(kernel: ir.Kernel, threads: int) -> None:
         if not (mma.is_async and mma.a and rewriter.loops_around(mma)) or mma.holds_a or mma.scales:
             continue
         assert mma.atom is not None
-        depth, held = mma.a.shape[1], registers.taken_by(mma.a, threads=threads)
+        depth, held = mma.a.shape[1], registers.taken_by(mma.a, threads=padded(threads))
         step = max(depth * registers.FOR_SLICE_OF_A // max(held, 1), mma.atom.k)
         if step >= depth:
             continue
